@@ -4,6 +4,7 @@ from patient_files import CENTRE, RADII, ellipsoid, together
 
 from liver_completion_ros.geometry.repair import make_closed, make_solid, simplify
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.geometry.topology import count_uses, orient
 
 WHOLE = ellipsoid()
 
@@ -98,3 +99,16 @@ def test_a_simplified_surface_stays_closed_and_in_place():
     assert is_closed_and_oriented(coarse)
     assert np.abs(np.linalg.norm((coarse.vertices - CENTRE) / RADII, axis=1) - 1).max() < 0.002
     assert coarse.volume_ml == pytest.approx(fine.volume_ml, rel=0.005)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_edges_are_counted_as_a_dictionary_counts_them(seed):
+    faces = np.random.default_rng(seed).random((60, 12)).argsort(axis=1)[:, :3]
+    edges = [frozenset((face[k], face[k - 2])) for face in faces for k in range(3)]
+    assert count_uses(faces, 12).tolist() == [edges.count(edge) for edge in edges]
+
+
+def test_a_moebius_strip_is_one_piece_that_is_open_at_its_twist():
+    strip = np.array([[k, (k + 1) % 5, (k + 2) % 5] for k in range(5)])
+    piece, _, uses = orient(strip, 5)
+    assert not piece.any() and (count_uses(strip, 5) == 1).sum() == 5 and (uses == 1).sum() == 7

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 from scipy.spatial import KDTree
 
+from liver_completion_ros.geometry.compiled import compiled
 from liver_completion_ros.geometry.surface import Surface
 
 _MOST_POINTS_READ = 6000
@@ -46,7 +46,7 @@ def spread_evenly(points: np.ndarray, count: int) -> np.ndarray:
     return _farthest_points(np.ascontiguousarray(points.T, dtype=np.float64), min(count, len(points)))
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _farthest_points(xyz: np.ndarray, count: int) -> np.ndarray:
     chosen = np.zeros(count, np.int64)
     gap = np.full(xyz.shape[1], 1e30)

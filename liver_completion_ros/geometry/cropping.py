@@ -3,6 +3,8 @@
 import numba
 import numpy as np
 
+from liver_completion_ros.geometry.compiled import compiled
+
 SPACING_PROBES = 31
 SPACING_NEIGHBOUR = 4
 # On an evenly sampled surface about 23 points lie this close, so borders and slopes keep enough neighbours.
@@ -80,7 +82,7 @@ def remove_outliers(points: np.ndarray, viewpoint: np.ndarray, neighbours: int) 
     return points[_has_neighbours(points, viewpoint, radius, usual_range, neighbours)]
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _neighbour_distances(xyz: np.ndarray, probes: np.ndarray) -> np.ndarray:
     """From each probe to its SPACING_NEIGHBOUR-th neighbour. Repeated points are no neighbours."""
     distances = np.empty(len(probes))

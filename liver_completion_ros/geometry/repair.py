@@ -10,6 +10,7 @@ from scipy.spatial import cKDTree
 
 from liver_completion_ros.geometry import masks
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.geometry.topology import count_uses, edge_ends, orient
 from liver_completion_ros.geometry.transforms import rigid
 
 SPECK_SHARE = 0.005  # of the volume: a smaller piece is dropped without a look at where it lies
@@ -104,8 +105,7 @@ def _tidy(surface: Surface) -> tuple[Surface, list[str]]:
     representative = _first_of_each(groups)[groups]
     faces, done = representative[surface.faces], []
 
-    keys, uses = np.unique(_edge_keys(_edges(faces), len(vertices)), return_counts=True)
-    on_rim = np.unique(np.divmod(keys[uses == 1], len(vertices)))
+    on_rim = np.unique(edge_ends(faces, np.flatnonzero(count_uses(faces, len(vertices)) == 1)))
     close = cKDTree(vertices[on_rim]).query_pairs(2e-5 * np.sqrt(surface.rough_area_mm2), output_type="ndarray")
     if len(close):
         groups = _components(on_rim[close], len(vertices))
@@ -120,10 +120,10 @@ def _tidy(surface: Surface) -> tuple[Surface, list[str]]:
 
 
 def _close_pieces(surface: Surface) -> _Shells:
-    piece, turned, uses = _orient(surface)
+    piece, turned, uses = orient(surface.faces, len(surface.vertices))
     faces = np.where(turned[:, None], surface.faces[:, ::-1], surface.faces)
     loose = np.flatnonzero(uses != 2)
-    edges = _edges(surface.faces)[loose]
+    edges = edge_ends(surface.faces, loose)
     edges = np.where(turned[loose // 3, None], edges[:, ::-1], edges)
     centres, caps, hole_of_cap, shell_of_hole = _caps(surface.vertices, edges, piece[loose // 3])
     whole = Surface(np.vstack([surface.vertices, centres]), np.vstack([faces, caps]))
@@ -144,30 +144,6 @@ def _close_pieces(surface: Surface) -> _Shells:
         shell_of_hole[hole_areas > 0],
         hole_areas[hole_areas > 0],
     )
-
-
-def _orient(surface: Surface) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each face's piece, whether to turn it to agree with that piece, and how many faces meet at each of its edges.
-
-    Only an edge with exactly two faces joins them, so fins and inner walls become pieces of their own.
-    """
-    count, edges = len(surface.faces), _edges(surface.faces)
-    keys = _edge_keys(edges, len(surface.vertices))
-    order = np.argsort(keys)
-    starts = np.flatnonzero(np.diff(keys[order], prepend=-1))
-    sharing, uses = np.diff(starts, append=len(keys)), np.empty(len(keys), np.int32)
-    uses[order] = np.repeat(sharing, sharing)
-    pairs = starts[sharing == 2]
-    one, other = order[pairs], order[pairs + 1]
-    disagree = edges[one, 0] == edges[other, 0]
-    # Node f is face f as it is, and node f + count is that face turned. Each piece gives two components, its sides.
-    links = np.column_stack([one // 3, other // 3 + count * disagree])
-    sides = _components(np.vstack([links, (links + count) % (2 * count)]), 2 * count).reshape(2, count)
-    turned = sides[0] > sides[1]
-    # Where a piece is twisted like a Moebius strip, faces still disagree: treat it as open there.
-    twisted = disagree != (turned[one // 3] != turned[other // 3])
-    uses[one[twisted]] = uses[other[twisted]] = 1
-    return np.unique(sides.min(axis=0), return_inverse=True)[1], turned, uses
 
 
 def _caps(vertices: np.ndarray, edges: np.ndarray, piece: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -249,10 +225,6 @@ def _union(surfaces: list[Surface]) -> Surface:
         solid |= neighbours > 1
     shells = _close_pieces(masks.surface_of(masks.without_cavities(solid), rigid(pitch * np.eye(3), origin)))
     return shells.only(np.flatnonzero(shells.volumes > SPECK_SHARE * shells.volumes.sum()))
-
-
-def _edges(faces: np.ndarray) -> np.ndarray:
-    return faces[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2)
 
 
 def _edge_keys(edges: np.ndarray, vertex_count: int) -> np.ndarray:

@@ -12,11 +12,10 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from liver_completion_ros.geometry.compiled import compiled, f32
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.registration.kernels import (
     cell_buffers,
-    compiled,
-    f32,
     interpolate,
     read_cells,
     trimmed_count,

@@ -6,12 +6,11 @@ work on points less their centroid, as a (3, n) float32 array, and on poses that
 
 import numpy as np
 
+from liver_completion_ros.geometry.compiled import compiled, f32
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import rigid
 from liver_completion_ros.registration.kernels import (
     cell_buffers,
-    compiled,
-    f32,
     interpolate,
     read_cells,
     trimmed_count,

@@ -3,13 +3,9 @@
 The loops are many and short so that each vectorises; only the one that fetches from the grid cannot.
 """
 
-from typing import Any
-
-import numba
 import numpy as np
 
-compiled = numba.njit(cache=True, nogil=True, fastmath=True, error_model="numpy")
-f32: Any = np.float32  # numba widens to 64 bits at any plain literal; to mypy these are all floats
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
 
 
 @compiled
@@ -49,7 +45,7 @@ def read_cells(
             corners[edge, 2 * n], corners[edge, 2 * n + 1] = flat[cells[n] + first], flat[cells[n] + first + one]
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, forceinline=True)
+@inlined
 def interpolate(places: np.ndarray, corners: np.ndarray, n: int) -> tuple[float, float, float, float]:
     """The trilinear value at point n, and its rise across the cell along each axis."""
     u, v, w, low, high = places[0, n], places[1, n], places[2, n], 2 * n, 2 * n + 1

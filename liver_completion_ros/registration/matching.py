@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import spread_evenly
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import unit
 from liver_completion_ros.registration.prior import Prior
@@ -50,7 +50,7 @@ def build_model(prior: Prior, field: DistanceField) -> Model:
     )
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def match(
     model: Model, points: np.ndarray, a: np.ndarray, facing: np.ndarray, feet: np.ndarray, afresh: bool
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -95,7 +95,7 @@ def match(
     return distances, directions
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, inline="always")
+@inlined
 def _blend(modes: np.ndarray, vertex: int, axis: int, a: np.ndarray) -> np.float32:
     total = np.float32(0)
     for k in range(len(a)):
@@ -103,14 +103,14 @@ def _blend(modes: np.ndarray, vertex: int, axis: int, a: np.ndarray) -> np.float
     return total
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, inline="always")
+@inlined
 def _take_back(model: Model, point: np.ndarray, foot: int, a: np.ndarray, out: np.ndarray) -> None:
     """Undoes the deformation, as it is at the point's foot."""
     for axis in range(3):
         out[axis] = point[axis] - (_blend(model.vertex_modes, foot, axis, a) if foot >= 0 else 0.0)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, inline="always")
+@inlined
 def _cost(model: Model, vertex: int, point: np.ndarray, facing: np.ndarray) -> float:
     squared, hidden = 0.0, -0.35
     for axis in range(3):
@@ -119,7 +119,7 @@ def _cost(model: Model, vertex: int, point: np.ndarray, facing: np.ndarray) -> f
     return squared + _HIDDEN_COST_MM2 * max(hidden, 0.0) ** 2
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, inline="always")
+@inlined
 def _walk(model: Model, vertex: int, point: np.ndarray, facing: np.ndarray) -> int:
     least, last = _cost(model, vertex, point, facing), -1
     while vertex != last:
@@ -131,10 +131,10 @@ def _walk(model: Model, vertex: int, point: np.ndarray, facing: np.ndarray) -> i
     return vertex
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _best_hub(model: Model, point: np.ndarray, facing: np.ndarray, costs: np.ndarray) -> int:
     """`_cost` for every hub, in a form that vectorises."""
-    columns, f = model.hub_columns, np.float32
+    columns, f = model.hub_columns, f32
     x, y, z, fx, fy, fz = f(point[0]), f(point[1]), f(point[2]), f(facing[0]), f(facing[1]), f(facing[2])
     for h in range(len(costs)):
         hidden = max(f(-0.35) - columns[3, h] * fx - columns[4, h] * fy - columns[5, h] * fz, f(0))

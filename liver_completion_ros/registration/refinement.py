@@ -14,9 +14,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from liver_completion_ros.geometry.compiled import compiled, inlined
 from liver_completion_ros.registration.matching import Model, match
 from liver_completion_ros.registration.noise import LEAST_WHITE_MM, OUTLIER_DENSITY, smooth_shapes
 from liver_completion_ros.registration.threads import run_ranges
@@ -96,7 +96,7 @@ def refine(model: Model, points: np.ndarray, starts: Sequence[Guess], effort: Ef
     return [fits[index] for index in range(len(starts))]
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _fit(
     model: Model,
     points: np.ndarray,
@@ -171,7 +171,7 @@ def _fit(
     return log_evidence, (root.T @ root)[:shape_end, :shape_end].copy(), feet, weights, distances
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _update_scales(
     scales: np.ndarray,
     priors: np.ndarray,
@@ -196,7 +196,7 @@ def _update_scales(
     scales[4] = max(np.sqrt((misfits @ misfits + 4) / (freedom + 4)), LEAST_WHITE_MM)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _place(points: np.ndarray, T: np.ndarray, errors: np.ndarray, sight: np.ndarray, placed: np.ndarray) -> np.ndarray:
     """Fills `placed` with the points in the pre-operative frame, less their errors, and returns their centroid."""
     centre = np.zeros(3)
@@ -208,7 +208,7 @@ def _place(points: np.ndarray, T: np.ndarray, errors: np.ndarray, sight: np.ndar
     return centre
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _update_facing(normals: np.ndarray, facing: np.ndarray) -> None:
     """The side from which the patch was seen: of length one, but short for a scan from all around."""
     facing[:] = 0.0
@@ -218,7 +218,7 @@ def _update_facing(normals: np.ndarray, facing: np.ndarray) -> None:
     facing /= max(np.sqrt(facing @ facing), 0.6)
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True, inline="always")
+@inlined
 def _shape_row(
     model: Model, point: np.ndarray, centre: np.ndarray, normal: np.ndarray, foot: int, weight: float, row: np.ndarray
 ) -> None:
@@ -231,7 +231,7 @@ def _shape_row(
         row[6 + k] = -(nx * modes[foot, 0, k] + ny * modes[foot, 1, k] + nz * modes[foot, 2, k])
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _inverse_root(hessian: np.ndarray) -> tuple[np.ndarray, float]:
     """The lower-triangular W with W'W = inverse(hessian), and ln det hessian."""
     lower = np.linalg.cholesky(hessian)
@@ -248,7 +248,7 @@ def _inverse_root(hessian: np.ndarray) -> tuple[np.ndarray, float]:
     return root, log_determinant
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _advance(T: np.ndarray, centre: np.ndarray, step: np.ndarray) -> None:
     """Turns the placed points about `centre` by Cayley's map, an exact rotation, and shifts them."""
     x, y, z = step[0] / 2, step[1] / 2, step[2] / 2

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
+from liver_completion_ros.geometry.compiled import compiled
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, invert, rigid, unit
 from liver_completion_ros.registration.icp import advance, solve_step
-from liver_completion_ros.registration.kernels import compiled
 from liver_completion_ros.registration.visibility import FAR, INSIDE, MATCHED, UNSURE, Sight, look
 
 CELL_MM = 2.5

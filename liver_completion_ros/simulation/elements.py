@@ -7,10 +7,10 @@ their octant is tissue, so that thin edges are as soft as they should be. Units:
 from dataclasses import dataclass
 from functools import cached_property
 
-import numba
 import numpy as np
 from scipy import ndimage, sparse
 
+from liver_completion_ros.geometry.compiled import compiled
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.warp import CORNERS, Grid, corner_gradients, corner_weights
 
@@ -101,7 +101,7 @@ def voxelise(field: DistanceField, count: int) -> Elements:
     return Elements(Grid(field.origin, spacing, tuple(int(n) for n in shape + 1)), np.argwhere(body), fill[body])
 
 
-@numba.njit(cache=True, nogil=True, fastmath=True)
+@compiled
 def _strain_energy(
     u: np.ndarray, connectivity: np.ndarray, volumes: np.ndarray, gradients: np.ndarray, lam: float, mu: float
 ) -> tuple[float, np.ndarray]:
