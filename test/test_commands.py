@@ -174,12 +174,12 @@ def test_prepare_keeps_out_of_a_folder_that_is_in_use(tmp_path):
 def test_validation_fails_a_bundle_on_scans_that_did_not_calibrate_it(demo_bundle, last_third_mm, words):
     errors = np.repeat([4.0, 4.0, last_third_mm], 10)[:, None].repeat(20, axis=1)
     scans = {
-        "evidence": np.tile([0.2, 1.0, 100, 100, 1.0, 1.0, 4.0, 3.0, 3.0], (30, 1)),
+        "evidence": np.tile([0.2, 1.0, 100, 100, 1.0, 1.0, 4.0, 3.0, 3.0, 0.0], (30, 1)),
         "errors_mm": errors,
         "raw_bounds_mm": np.full_like(errors, 2.0),
         **dict.fromkeys(("direction", "aim", "visible_share"), np.zeros(30)),
     }
-    strangers = {"evidence": np.tile([0.2, 1.0, -50, 5, 5.0, 3.0, 12.0, 1.0, 50.0], (10, 1))}
+    strangers = {"evidence": np.tile([0.2, 1.0, -50, 5, 5.0, 3.0, 12.0, 1.0, 50.0, 0.0], (10, 1))}
     limits, figures = calibrate_and_validate(demo_bundle.anatomy, scans, strangers)
     assert limits.bound_scale == 2.0
     assert figures["passed"] == (not words) and words in figures["reason"]

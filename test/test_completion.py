@@ -70,14 +70,16 @@ def test_mise_gives_the_dense_grids_mesh_from_few_queries():
 
     def ring_with_a_spike(p):  # the spike is thinner than a cell of the first grid
         asked.append(len(p))
-        ring = np.hypot(np.hypot(p[:, 0], p[:, 1]) - 50, p[:, 2]) - 20
-        spike = np.maximum(np.hypot(p[:, 0] - 53, p[:, 1] - 3) - 1.6, np.abs(p[:, 2]) - 70)
-        return np.minimum(ring, spike).astype(np.float32)
+        ring = p[:, :2].norm(dim=1).sub(50).hypot(p[:, 2]) - 20
+        spike = torch.maximum((p[:, 0] - 53).hypot(p[:, 1] - 3) - 1.6, p[:, 2].abs() - 70)
+        return torch.minimum(ring, spike)
 
-    sparse = extract_surface(ring_with_a_spike, np.zeros(3), 100.0)
+    sparse = extract_surface(ring_with_a_spike, torch.zeros(3), 100.0)
     assert sum(asked) < 0.08 * 129**3
     nodes = np.indices((129,) * 3).reshape(3, -1).T * (200 / 128) - 100
-    dense = isosurface(ring_with_a_spike(nodes).reshape((129,) * 3), np.full(3, -100.0), 200 / 128)
+    dense = isosurface(
+        ring_with_a_spike(torch.tensor(nodes).float()).numpy().reshape((129,) * 3), np.full(3, -100.0), 200 / 128
+    )
 
     assert len(sparse.faces) == len(dense.faces) and sparse.vertices[:, 2].max() > 69
     assert KDTree(dense.vertices).query(sparse.vertices)[0].max() < 1e-3
@@ -85,9 +87,9 @@ def test_mise_gives_the_dense_grids_mesh_from_few_queries():
 
 
 def test_mise_closes_a_solid_at_the_border_and_finds_nothing_in_empty_space():
-    half = extract_surface(lambda p: p[:, 0] - 0.1, np.zeros(3), 50.0, refinements=1)
+    half = extract_surface(lambda p: p[:, 0] - 0.1, torch.zeros(3), 50.0, refinements=1)
     assert np.abs(half.area_vectors.sum(axis=0)).max() < 1e-6 and half.volume_ml == pytest.approx(500, rel=0.05)
-    assert len(extract_surface(lambda p: np.ones(len(p)), np.zeros(3), 50.0, refinements=1).faces) == 0
+    assert len(extract_surface(lambda p: torch.ones(len(p)), torch.zeros(3), 50.0, refinements=1).faces) == 0
 
 
 def test_the_completion_is_the_whole_deformed_liver(pipeline, demo_body, cases):
@@ -121,7 +123,7 @@ def test_training_learns_and_a_broken_run_ends_as_an_unbroken_one(demo_body, tmp
     network = replace(PRESETS["smoke"].network, **({"matcher_width": 0} if recipe == "paper" else {}))
     settings = replace(PRESETS[recipe].training, steps=30, batch=4, queries=128, learning_rate=5e-3)
     warp, rng = deform(demo_body, PAPER_LOADS, 0, "train", 0), np.random.default_rng(0)
-    samples = {k: v[None] for k, v in training_arrays(demo_body, warp, ["paper"], network.points, rng).items()}
+    samples = {k: np.stack([v, v]) for k, v in training_arrays(demo_body, warp, ["paper"], network.points, rng).items()}
 
     def train(name, seed=0, stop_at=None):
         def report(step):
@@ -129,7 +131,7 @@ def test_training_learns_and_a_broken_run_ends_as_an_unbroken_one(demo_body, tmp
                 raise KeyboardInterrupt
 
         trainer = Trainer(network, settings, demo_body.field, seed, torch.device("cpu"))
-        trainer.train(samples, samples, tmp_path / name, report)
+        trainer.train(samples, tmp_path / name, report)
         return trainer
 
     unbroken = train("a")

@@ -5,7 +5,7 @@ import pytest
 
 from liver_completion_ros.geometry.clouds import Completion, condense
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid
-from liver_completion_ros.registration.calibration import COVERAGE, conformal_scale
+from liver_completion_ros.registration.calibration import COVERAGE, Trial, calibrate, conformal_scale
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
 from liver_completion_ros.registration.verdict import doubtful_fit, limits_for, too_uncertain
@@ -62,7 +62,7 @@ def test_the_pose_is_the_best_rigid_fit_to_a_volume_that_never_folds(held_out, d
 
 def test_a_folding_deformation_is_eased_and_its_bounds_grow(pipeline, registered, demo_body):
     wild = replace(registered.estimate, coefficients=np.random.default_rng(0).normal(0, 12, 80))
-    eased, inside = pipeline.registrar._inference._unfolded(wild), demo_body.interior
+    eased, inside = pipeline.registrar.inference._unfolded(wild), demo_body.interior
     assert wild.warp.volume_ratios(inside).min() < 0 < eased.warp.volume_ratios(inside).min()
     assert (eased.error_bound_mm(inside) >= np.linalg.norm(eased.move(inside) - wild.move(inside), axis=1)).all()
 
@@ -182,6 +182,21 @@ def test_a_poor_scan_is_accepted_only_if_everything_else_bears_it_out(pipeline, 
     poor = replace(registered.evidence, over_any_surface=-40.0, noise_mm=2.0, relief_mm=7.0, disagreement_mm=5.0)
     assert doubtful_fit(poor, limits) == "" and doubtful_fit(replace(poor, **flaw), limits)
     assert limits_for(poor, limits).bound_scale > 1.3 * limits_for(registered.evidence, limits).bound_scale
+
+
+def test_a_stranger_whose_rival_wins_leaves_the_calibration_whole(registered):
+    good = registered.evidence
+    trials = [Trial(replace(good, over_rival=100.0 + k), np.ones(5), np.ones(5)) for k in range(20)]
+    strangers = [replace(good, over_rival=odds, noise_mm=5.0) for odds in (-1000.0, -11.0, 5.0, 20.0)]
+    limits = calibrate(trials, strangers, trials)
+    assert doubtful_fit(trials[-1].evidence, limits) == ""
+    assert "another liver" in doubtful_fit(replace(good, over_rival=16.0, noise_mm=6.0), limits)
+
+
+def test_no_figure_and_no_threshold_that_is_nan_lets_a_scan_through(pipeline, registered):
+    limits, good = pipeline.registrar.calibration, registered.evidence
+    assert all(doubtful_fit(replace(good, **{name: np.nan}), limits) for name in vars(good))
+    assert all(doubtful_fit(good, replace(limits, **{name: np.nan})) for name in vars(limits))
 
 
 def test_loose_bounds_are_refused(pipeline, demo_bundle, front, registered):

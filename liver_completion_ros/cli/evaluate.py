@@ -15,13 +15,17 @@ def _own(text: str, **more: Any) -> Any:
     return typer.Option(help=text, rich_help_panel=_OWN, **more)
 
 
+def _study(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="The paper's experiments, and the ablation")
+
+
 def evaluate(
     bundle: Annotated[Path, typer.Argument(help="The patient's bundle.")],
     row: Annotated[
         list[str] | None,
         typer.Option(
-            help="A simulated row: paper, paper-dense, harder, harder-dense, other, other-dense or not-liver."
-            " All of them, unless scans are given."
+            help="A simulated row: paper, paper-dense, harder, harder-dense, other, other-dense, not-liver,"
+            " reshaped or draped. All of them, unless scans are given."
         ),
     ] = None,
     cases: Annotated[int | None, typer.Option(min=1, help="Cases in a row: 60 simulated or 20 measured.")] = None,
@@ -45,6 +49,12 @@ def evaluate(
         tuple[float, float, float] | None, _own("The camera's position in the scans' frame.", metavar="X Y Z")
     ] = None,
     units: Annotated[str | None, _own("Of the scans, the surface and the viewpoint: mm or m.")] = None,
+    experiment: Annotated[
+        list[str] | None, _study("Run an experiment instead: registration, ablation, completion or all. Needs --out.")
+    ] = None,
+    size: Annotated[
+        str, _study("cpu takes up to two hours on two cores; paper is the paper's, for a GPU; smoke is for tests.")
+    ] = "cpu",
     seed: Annotated[int, typer.Option(min=0)] = 0,
     device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
     out: Annotated[Path | None, typer.Option(help="A folder for the plots, the JSON and the full tables.")] = None,
@@ -57,18 +67,22 @@ def evaluate(
     from liver_completion_ros.evaluation.simulated_rows import ROW_NAMES, SimulatedRows
     from liver_completion_ros.patient.bundle import load_bundle
 
-    if bool(scan or paper_views) != bool(fiducials or measured or surface) or bool(fiducials and measured) != bool(
-        scan or paper_views
-    ):
+    if experiment and (row or cases or method or hide_viewpoint or not baselines or not shapes):
+        raise InputError("--experiment has its own rows, cases and methods; choose its --size")
+    if size != "cpu" and not experiment:
+        raise InputError("--size is that of an --experiment, and none is given")
+    paper_views = paper_views or bool(experiment and surface)
+    has_own = bool(scan or paper_views)
+    if has_own != bool(fiducials or measured or surface) or has_own != bool(fiducials and measured):
         raise InputError("--scan or --paper-views goes with both --fiducials and --measured")
     if piece and not scan:
         raise InputError("--piece cuts its pieces from --scan, which is missing")
-    if (viewpoint or units) and not (scan or paper_views or not_liver):
+    if (viewpoint or units) and not (has_own or not_liver):
         raise InputError("--viewpoint and --units describe your own scans, and none is given")
     patient = load_bundle(bundle)
 
-    simulated, own_cases = SimulatedRows(patient, seed), cases or MEASURED_CASES
-    names = row or (() if scan or paper_views or not_liver else ROW_NAMES)
+    simulated, own_cases, truth = SimulatedRows(patient, seed), cases or MEASURED_CASES, None
+    names = row or (() if has_own or not_liver or experiment else ROW_NAMES)
     rows = [simulated.row(name, cases or SIMULATED_CASES) for name in dict.fromkeys(names)]
     if fiducials and measured:
         truth = measured_rows.read_truth(patient, fiducials, measured, surface, units)
@@ -81,6 +95,18 @@ def evaluate(
         source = measured_rows.MeasuredScan(path, f"not-liver-{number}", patient, None, units, viewpoint)
         rows.append(source.hand_sized_pieces(own_cases))
 
+    if experiment:
+        from liver_completion_ros.evaluation.experiments.runner import as_text, run_experiments
+        from liver_completion_ros.evaluation.experiments.study import SIZES, Study
+
+        if size not in SIZES:
+            raise InputError(f"size {size!r}: choose from {', '.join(SIZES)}")
+        if out is None:
+            raise InputError("--experiment needs --out, a folder for its results and its unfinished work")
+        study = Study(patient, SIZES[size], seed, device, solver, truth if surface else None, tuple(rows))
+        for results in run_experiments(experiment, study, out, overwrite):
+            typer.echo(accuracy_report.as_json(results) if as_json else as_text(results) + "\n")
+        return
     if out:
         accuracy_report.check_destination(out, overwrite)
     evaluator = Evaluator(patient, method or ["best"], solver, device, baselines, shapes, hide_viewpoint)

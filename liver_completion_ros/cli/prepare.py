@@ -30,9 +30,9 @@ def prepare(
     """Simulate, train and validate for one patient. After any stop, the same command goes on where it was."""
     from liver_completion_ros import api
     from liver_completion_ros.patient.model import parse_structures
-    from liver_completion_ros.preparation.progress import StageProgress
+    from liver_completion_ros.preparation.progress import PREPARE_STAGES, StageProgress
 
-    with closing(StageProgress()) as progress:
+    with closing(StageProgress(PREPARE_STAGES)) as progress:
         try:
             bundle = api.prepare(
                 model,

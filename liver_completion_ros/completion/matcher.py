@@ -32,21 +32,19 @@ class PointNet(nn.Module):
 
 
 class Matcher(nn.Module):
-    """A first guess from invariants alone; then corrections, from how the points so placed lie on the known surface."""
+    """A first guess from the points' features; then corrections, from how they so lie on the known surface."""
 
-    def __init__(self, latent: int, width: int, corrections: int) -> None:
+    def __init__(self, inputs: int, width: int, corrections: int) -> None:
         super().__init__()
-        self.guess = PointNet(latent + 7, width, 3)
+        self.guess = PointNet(inputs, width, 3)
         self.correct = nn.ModuleList(PointNet(10, width, 2) for _ in range(corrections))
 
     def forward(
-        self, points: Tensor, neighbours: Tensor, latent: Tensor, probe: Callable[[Tensor], Tensor]
+        self, points: Tensor, normals: Tensor, features: Tensor, probe: Callable[[Tensor], Tensor]
     ) -> tuple[list[Tensor], Tensor, Tensor]:
         """Each round's positions, the last round's pose as (batch, 4, 3) for `place`, and its code."""
-        axes, normals = principal_axes(points, neighbours)
-        invariants = [points @ latent, 3 * points @ axes, normals @ axes, 3 * points.norm(dim=-1, keepdim=True)]
         with fast_matrices(self.training):
-            positions, code = self.guess(torch.cat(invariants, -1))
+            positions, code = self.guess(features)
         rounds = [positions]
         for correct in self.correct:
             pose = fit_pose(points, positions)

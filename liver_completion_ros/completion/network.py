@@ -1,5 +1,6 @@
 """VN-OccNet: an equivariant encoder, and a decoder that sees only invariants."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from liver_completion_ros.completion.matcher import Matcher, fast_matrices, place
+from liver_completion_ros.completion.matcher import Matcher, fast_matrices, place, principal_axes
 from liver_completion_ros.completion.settings import NetworkSettings
 from liver_completion_ros.completion.vector_neurons import VectorEncoder, nearest_neighbours, vector_linear
 from liver_completion_ros.geometry.distance_field import DistanceField
@@ -18,7 +19,7 @@ SCALE_MM = 100.0  # the network's unit of length: fixed, for a patch's own size 
 @dataclass(frozen=True, eq=False)
 class Encoding:
     centroid: Tensor  # (batch, 1, 3) mm
-    latent: Tensor  # (batch, 3, channels)
+    latent: Tensor  # (batch, 3, channels) for VN-OccNet
     context: Tensor  # (batch, 1, width): what the decoder knows of the patch, whatever the query
     pose: Tensor | None  # the matcher's
     matches: list[Tensor]  # the pre-operative position of each point, after each of the matcher's rounds
@@ -29,41 +30,48 @@ class Decoded(NamedTuple):
     positions: Tensor  # (batch, queries, 3): in the pre-operative liver, mm from the centre of its distance field
 
 
-class VnOccNet(nn.Module):
-    """Without a matcher this is the published network, with a second output that costs it nothing."""
+class Sizes(NamedTuple):
+    """How many numbers describe a whole patch, a query, and a point of the patch."""
+
+    patch: int
+    query: int
+    point: int
+
+
+class OccupancyNetwork(nn.Module, ABC):
+    """The decoder and the matcher, which VN-OccNet and its baseline share. Each brings its encoder and descriptions."""
 
     def __init__(self, settings: NetworkSettings, field: DistanceField) -> None:
         super().__init__()
         s, width = settings, settings.decoder_width
-        self.neighbours = s.neighbours
-        self.encoder = VectorEncoder(s.edge_width, s.encoder_width, s.encoder_blocks, s.latent)
-        self.mix = vector_linear(s.latent, s.latent)
-        self.context = nn.Linear(s.latent + s.matcher_width, width)
-        self.lift = nn.Linear(s.latent + 1 + (7 if s.matcher_width else 0), width)
+        self.settings, sizes = s, self._add_encoder(s)
+        self.context = nn.Linear(sizes.patch + s.matcher_width, width)
+        self.lift = nn.Linear(sizes.query + (7 if s.matcher_width else 0), width)
         self.blocks = nn.ModuleList(
             nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width))
             for _ in range(s.decoder_blocks)
         )
         self.out = nn.Sequential(nn.ReLU(), nn.Linear(width, 4))
-        self.matcher = Matcher(s.latent, s.matcher_width, s.corrections) if s.matcher_width else None
+        self.matcher = Matcher(sizes.point, s.matcher_width, s.corrections) if s.matcher_width else None
         self.known = KnownSurface(field)
         self.log_sharpness = nn.Parameter(torch.tensor(3.5))
 
     def encode(self, points: Tensor) -> Encoding:
         centroid = points.mean(1, keepdim=True)
         points = (points - centroid) / SCALE_MM
-        neighbours = nearest_neighbours(points, self.neighbours)
-        latent = self.encoder(points, neighbours)
-        invariants = (latent * self.mix(latent)).sum(1)
+        neighbours = nearest_neighbours(points, self.settings.neighbours)
+        latent, description = self._describe_patch(points, neighbours)
         if self.matcher is None:
-            return Encoding(centroid, latent, self.context(invariants)[:, None], None, [])
-        matches, pose, code = self.matcher(points, neighbours, latent, self.known)
-        context = self.context(torch.cat([invariants, code], -1))[:, None]
+            return Encoding(centroid, latent, self.context(description)[:, None], None, [])
+        axes, normals = principal_axes(points, neighbours)
+        features = torch.cat(self._describe_points(points, normals, axes, latent), -1)
+        matches, pose, code = self.matcher(points, normals, features, self.known)
+        context = self.context(torch.cat([description, code], -1))[:, None]
         return Encoding(centroid, latent, context, pose, [SCALE_MM * positions for positions in matches])
 
     def decode(self, queries: Tensor, encoding: Encoding) -> Decoded:
         queries = (queries - encoding.centroid) / SCALE_MM
-        features = [queries.square().sum(-1, keepdim=True), queries @ encoding.latent]
+        features = self._describe_queries(queries, encoding.latent)
         if encoding.pose is None:
             out = self._mlp(features, encoding)
             return Decoded(out[..., 0], SCALE_MM * out[..., 1:])
@@ -88,6 +96,38 @@ class VnOccNet(nn.Module):
             for block in self.blocks:
                 x = x + block(x)
             return self.out(x).float()
+
+    @abstractmethod
+    def _add_encoder(self, s: NetworkSettings) -> Sizes: ...
+
+    @abstractmethod
+    def _describe_patch(self, points: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+        """The latent, and what the decoder reads of it whatever the query."""
+
+    @abstractmethod
+    def _describe_queries(self, queries: Tensor, latent: Tensor) -> list[Tensor]: ...
+
+    @abstractmethod
+    def _describe_points(self, points: Tensor, normals: Tensor, axes: Tensor, latent: Tensor) -> list[Tensor]: ...
+
+
+class VnOccNet(OccupancyNetwork):
+    """Every description is invariant. Without a matcher this is the published network, with a second output."""
+
+    def _add_encoder(self, s: NetworkSettings) -> Sizes:
+        self.encoder = VectorEncoder(s.edge_width, s.encoder_width, s.encoder_blocks, s.latent)
+        self.mix = vector_linear(s.latent, s.latent)
+        return Sizes(patch=s.latent, query=s.latent + 1, point=s.latent + 7)
+
+    def _describe_patch(self, points: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+        latent = self.encoder(points, neighbours)
+        return latent, (latent * self.mix(latent)).sum(1)
+
+    def _describe_queries(self, queries: Tensor, latent: Tensor) -> list[Tensor]:
+        return [queries.square().sum(-1, keepdim=True), queries @ latent]
+
+    def _describe_points(self, points: Tensor, normals: Tensor, axes: Tensor, latent: Tensor) -> list[Tensor]:
+        return [points @ latent, 3 * points @ axes, normals @ axes, 3 * points.norm(dim=-1, keepdim=True)]
 
 
 class KnownSurface(nn.Module):

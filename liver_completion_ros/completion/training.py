@@ -9,10 +9,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from liver_completion_ros.completion.network import SCALE_MM, VnOccNet
+from liver_completion_ros.completion.network import SCALE_MM, OccupancyNetwork, VnOccNet
 from liver_completion_ros.completion.optimiser import Muon
 from liver_completion_ros.completion.settings import NetworkSettings, TrainingSettings
 from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.transforms import random_rotations
 from liver_completion_ros.patient.files import written_whole
 
 _CHECKPOINT_EVERY_S = 20.0
@@ -20,7 +21,10 @@ _CURVE_POINTS = 40
 
 
 class Trainer:
-    """Samples are the arrays of `simulation.sampling`, stacked over deformations."""
+    """Samples are the arrays of `simulation.sampling`, stacked over deformations.
+
+    `rotations` is what each sample is turned by: "I", "Z" or "SO3". VN-OccNet has no need of any.
+    """
 
     def __init__(
         self,
@@ -29,11 +33,13 @@ class Trainer:
         field: DistanceField,
         seed: int,
         device: torch.device,
+        architecture: type[OccupancyNetwork] = VnOccNet,
+        rotations: str = "I",
     ) -> None:
-        self._settings, self._points, self._seed, self._device = settings, network.points, seed, device
+        self._settings, self._seed, self._device, self._rotations = settings, seed, device, rotations
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            self.network = VnOccNet(network, field).to(device)
+            self.network = architecture(network, field).to(device)
         weights = list(self.network.parameters())
         wide = [bool(settings.muon_rate) and weight.ndim == 2 and min(weight.shape) >= 32 for weight in weights]
         narrow = [weight for weight, is_wide in zip(weights, wide, strict=True) if not is_wide]
@@ -43,23 +49,18 @@ class Trainer:
         if any(wide):
             matrices = [weight for weight, is_wide in zip(weights, wide, strict=True) if is_wide]
             self._optimisers.append((Muon(matrices, settings.muon_rate), settings.muon_rate))
-        self._log = torch.zeros(
-            0, 3, device=device
-        )  # for each step: both training figures, and the validation's or NaN
+        # For each step: both training figures, and the validation's or NaN.
+        self._log = torch.full((settings.steps, 3), torch.nan, device=device)
 
-    def train(
-        self,
-        samples: dict[str, np.ndarray],
-        validation: dict[str, np.ndarray],
-        checkpoint: Path,
-        report: Callable[[int], None],
-    ) -> None:
-        """Goes on from `checkpoint` if it exists, with the same result as an unbroken run. `report` gets each step."""
-        data, held_out = (
-            {k: torch.as_tensor(v, device=self._device) for k, v in s.items()} for s in (samples, validation)
-        )
+    def train(self, samples: dict[str, np.ndarray], checkpoint: Path, report: Callable[[int], None]) -> None:
+        """Goes on from `checkpoint` if it exists, with the same result as an unbroken run. `report` gets each step.
+
+        The first few deformations are kept from the network, for the curve that shows whether it overfits.
+        """
+        watched = max(len(samples["points"]) // 32, 1)
+        data = {name: self._sent(array[watched:]) for name, array in samples.items()}
+        held_out = {name: self._sent(array[:watched]) for name, array in samples.items()}
         steps = self._settings.steps
-        self._log = torch.full((steps, 3), torch.nan, device=self._device)
         first, saved_at = self._load(checkpoint) if checkpoint.exists() else 0, time.monotonic()
         for step in range(first, steps):
             self._learn(data, step)
@@ -108,12 +109,15 @@ class Trainer:
         """The occupancy's cross-entropy, the queries' position error, and the sum of the matcher's errors."""
 
         def drawn(size: int, *shape: int) -> Tensor:
-            return torch.as_tensor(rng.integers(size, size=shape), device=self._device)
+            return self._sent(rng.integers(size, size=shape))
 
         deformation, view = (drawn(size, batch) for size in data["points"].shape[:2])
         query = drawn(data["queries"].shape[1], batch, self._settings.queries)
         points, points_preop = (data[name][deformation, view].float() for name in ("points", "points_preop"))
         queries, preop = (data[name][deformation[:, None], query].float() for name in ("queries", "queries_preop"))
+        if self._rotations != "I":
+            turns = self._sent(random_rotations(self._rotations, batch, rng).astype(np.float32))
+            points, queries = points @ turns, queries @ turns
         encoding = self.network.encode(points)
         logits, positions = self.network.decode(queries, encoding)
         inside = self.network.known(preop / SCALE_MM)[..., 0] < 0
@@ -122,6 +126,10 @@ class Trainer:
             (positions - preop).norm(dim=-1).mean(),
             sum(((match - points_preop).norm(dim=-1).mean() for match in encoding.matches), logits.new_zeros(())),
         )
+
+    def _sent(self, array: np.ndarray) -> Tensor:
+        """A blocking copy would make the host wait for all that a GPU has queued."""
+        return torch.from_numpy(array).to(self._device, non_blocking=True)
 
     def _save(self, checkpoint: Path, steps_done: int) -> None:
         tensors = {"steps_done": torch.tensor(steps_done), "log": self._log}

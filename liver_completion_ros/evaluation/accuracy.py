@@ -35,11 +35,14 @@ class Scored:
     shape: ShapeScores | None = None
 
 
-def trials_of(row: Row, seed: int) -> Iterator[Trial]:
+def trial_of(row: Row, seed: int, index: int) -> Trial:
     """A trial depends on the seed, its row's name and its number, and not on what else is run."""
-    for index in range(row.cases):
-        rng = random_stream(seed, "test", index, zlib.crc32(row.name.encode()))
-        yield row.draw(index, rng).in_random_pose(rng)
+    rng = random_stream(seed, "test", index, zlib.crc32(row.name.encode()))
+    return row.draw(index, rng).in_random_pose(rng)
+
+
+def trials_of(row: Row, seed: int) -> Iterator[Trial]:
+    return (trial_of(row, seed, index) for index in range(row.cases))
 
 
 def score(trial: Trial, methods: dict[str, Method], complete: Complete | None = None) -> Scored:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
+from statistics import median
 from time import perf_counter, process_time
 from typing import Any, TypeVar
 
@@ -10,8 +11,7 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from liver_completion_ros.completion.completer import THRESHOLD_LOGIT
-from liver_completion_ros.completion.mise import extract_surface
+from liver_completion_ros.completion.completer import FINE
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
 from liver_completion_ros.evaluation.baselines import BASELINES
 from liver_completion_ros.evaluation.outcomes import our_method, rigid_method
@@ -112,25 +112,14 @@ class Benchmarks:
         return Table(f"Go-ICP from no seed: {GO_ICP_POINTS} points, tolerance {tolerance_mm:g} mm", rows, note)
 
     def mise(self) -> Table:
-        completer, trial = self._pipeline.completer, self._trials[0]
-        patch = condense(trial.points, self._bundle.settings["network"]["points"])
-        encoding, liver = (
-            completer.encode(patch - patch.mean(axis=0)),
-            _true_surface(trial).vertices - patch.mean(axis=0),
-        )
-        queries: list[int] = []
-
-        def outside(points: np.ndarray) -> np.ndarray:
-            queries.append(len(points))
-            return THRESHOLD_LOGIT - completer.decode(points, encoding).logits.cpu().numpy()
-
-        cube = (liver.min(axis=0) + liver.max(axis=0)) / 2, 0.6 * float(np.ptp(liver, axis=0).max())
-        rows, meshes = [], []
-        for name, cells, refinements in (("MISE, 32^3 to 128^3", 32, 2), ("dense 128^3", 128, 0)):
-            queries.clear()
-            mesh, seconds = timed(extract_surface, outside, *cube, cells, refinements)
-            rows.append({"grid": name, "seconds": seconds, "queries": sum(queries), "triangles": len(mesh.faces)})
-            meshes.append(mesh)
+        completer, points = self._pipeline.completer, self._trials[0].points
+        encoding, rows, meshes = completer.encode(condense(points, completer.network.settings.points)), [], []
+        for name, grid in (("MISE, 32^3 to 128^3", FINE), ("dense 128^3", (128, 0))):
+            runs = [timed(completer.surface, encoding, grid) for _ in range(3)]
+            meshes.append(runs[0][0])
+            rows.append({"grid": name, "seconds": median(each for _, each in runs), "triangles": len(meshes[-1].faces)})
+        whole = median(timed(completer.complete, trial.points)[1] for trial in self._trials)
+        rows.append({"grid": "from a scan's points to its mesh, by MISE", "seconds": whole})
         iou = compare_shapes(meshes[0], meshes[1], np.random.default_rng(0)).iou
         return Table("The completed mesh", rows, f"The two meshes have an IoU of {iou:.4f}.")
 

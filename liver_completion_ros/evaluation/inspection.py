@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from liver_completion_ros.evaluation.painting import paint
 from liver_completion_ros.geometry.repair import simplify
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import unit
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.patient.files import written_whole
@@ -92,18 +92,12 @@ def draw_anatomy(anatomy: Anatomy, path: Path) -> None:
 
 
 def _draw_view(axes: Any, sides: str, layers: list[tuple[Surface, np.ndarray]], anatomy: Anatomy) -> None:
-    from matplotlib.collections import PolyCollection
-
     right, up = (np.array(_SIDES[side]) for side in sides)
-    onto_page, to_eye = np.abs([right, up]).T, np.cross(right, up)
+    onto_page = np.vstack([np.abs([right, up]), np.cross(right, up)]).T
     for surface, colours in layers:
-        facing = unit(surface.area_vectors) @ to_eye
-        far_to_near = np.argsort((surface.vertices @ to_eye)[surface.faces].mean(axis=1))
-        shown = far_to_near[facing[far_to_near] > 0]
-        shades = colours[surface.faces[shown]].mean(axis=1) * (0.45 + 0.55 * facing[shown, None])
-        corners = (surface.vertices @ onto_page)[surface.faces[shown]]
-        axes.add_collection(PolyCollection(list(corners), facecolors=shades, linewidths=0, antialiaseds=False))
-    marks = anatomy.landmarks.points @ onto_page
+        shown = surface.faces[surface.area_vectors @ onto_page[:, 2] > 0]
+        paint(axes, (surface.vertices @ onto_page)[shown], colours[shown].mean(axis=1))
+    marks = anatomy.landmarks.points @ onto_page[:, :2]
     axes.scatter(*marks.T, s=25, color="white", edgecolors="black", zorder=3)
     for name, mark in list(zip(anatomy.landmarks.names, marks, strict=True))[:20]:
         axes.annotate(_plain(name), mark, xytext=(4, 4), textcoords="offset points", fontsize=8)

@@ -110,7 +110,7 @@ def paper_views(bundle: Bundle, truth: Truth, cases: int) -> Row:
     surface = truth.surface
     if surface is None:
         raise InputError("--paper-views cuts its views from --surface, which is missing")
-    anterior = fit_rigid(truth.targets_preop, truth.targets)[:3, :3] @ bundle.anatomy.anterior
+    anterior = truth.turned(bundle.anatomy.anterior)
 
     def draw(index: int, rng: np.random.Generator) -> Trial:
         view = paper_view(surface, anterior, rng)

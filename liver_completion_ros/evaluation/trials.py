@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import apply, random_rigid
+from liver_completion_ros.geometry.transforms import apply, fit_rigid, random_rigid
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,6 +14,10 @@ class Truth:
     targets_preop: np.ndarray
     targets: np.ndarray  # where they are in the scan's frame
     surface: Surface | None = None  # the whole deformed liver, in the scan's frame
+
+    def turned(self, direction_preop: np.ndarray) -> np.ndarray:
+        """Where a direction of the CT points now."""
+        return fit_rigid(self.targets_preop, self.targets)[:3, :3] @ direction_preop
 
 
 @dataclass(frozen=True, eq=False)

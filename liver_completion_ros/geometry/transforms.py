@@ -27,9 +27,15 @@ def fit_rigid(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     return rigid(rotation, target_mean - rotation @ source_mean)
 
 
+def random_rotations(group: str, count: int, rng: np.random.Generator) -> np.ndarray:
+    """(count, 3, 3), uniform over "I" (the identity), "Z" (turns about the z axis) or "SO3" (all)."""
+    free = {"I": [0, 0, 0, 1], "Z": [0, 0, 1, 1], "SO3": [1, 1, 1, 1]}[group]  # of a quaternion's x, y, z and w
+    return Rotation.from_quat(rng.normal(size=(count, 4)) * free).as_matrix()
+
+
 def random_rigid(rng: np.random.Generator, reach_mm: float = 300.0) -> np.ndarray:
     """A uniformly random rotation, and a shift of up to `reach_mm` along each axis."""
-    return rigid(Rotation.from_quat(rng.normal(size=4)).as_matrix(), rng.uniform(-reach_mm, reach_mm, 3))
+    return rigid(random_rotations("SO3", 1, rng)[0], rng.uniform(-reach_mm, reach_mm, 3))
 
 
 def mean_distance(a: np.ndarray, b: np.ndarray) -> float:

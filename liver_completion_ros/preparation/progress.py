@@ -1,4 +1,4 @@
-"""Progress of `prepare` on standard error: a bar on a terminal, a line now and then in a log."""
+"""Progress of a long job on standard error: a bar on a terminal, a line now and then in a log."""
 
 import time
 from datetime import timedelta
@@ -6,14 +6,16 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+PREPARE_STAGES = {"simulating": 0.2, "training": 0.6, "validating": 0.15, "trying strangers": 0.05}
 _LOG_EVERY_S = 15.0
-_SHARES = {"simulating": 0.2, "training": 0.55, "validating": 0.2, "trying strangers": 0.05}  # of the time, roughly
 
 
 class StageProgress:
     """Estimates the time left for all stages from this run's own pace, so work found done does not count."""
 
-    def __init__(self) -> None:
+    def __init__(self, shares: dict[str, float]) -> None:
+        """`shares` are the stages in order, each with its rough share of the time."""
+        self._shares = shares
         self._console = Console(stderr=True, highlight=False)
         self._bar = Progress(BarColumn(), TextColumn("{task.description}"), console=self._console, transient=True)
         self._task = self._bar.add_task("", total=1.0)
@@ -21,8 +23,8 @@ class StageProgress:
         self._pace_s = 0.0  # for the whole job
 
     def __call__(self, stage: str, done: int, total: int) -> None:
-        now, names = time.monotonic(), list(_SHARES)
-        share = sum(_SHARES[name] for name in names[: names.index(stage)]) + _SHARES[stage] * done / total
+        now, names = time.monotonic(), list(self._shares)
+        share = sum(self._shares[name] for name in names[: names.index(stage)]) + self._shares[stage] * done / total
         if stage != self._stage:
             self._stage, self._found_done, self._began, self._logged = stage, share, now, 0.0
         if share > self._found_done and now - self._began > 3:

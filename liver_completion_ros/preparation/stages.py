@@ -18,13 +18,11 @@ from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.patient.model import Inspection
 from liver_completion_ros.preparation import validation
 from liver_completion_ros.preparation.presets import PRESETS, Preset
-from liver_completion_ros.preparation.workspace import Arrays, Workspace, workspace_for
+from liver_completion_ros.preparation.workspace import Arrays, Report, Workspace, workspace_for
 from liver_completion_ros.registration.prior import Prior, learn_modes
 from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.deformations import deform, random_stream
 from liver_completion_ros.simulation.sampling import training_arrays
-
-Report = Callable[[str, int, int], None]  # the stage, how many of its items are done, and how many it has
 
 _SAMPLE_STREAM = 1
 
@@ -44,9 +42,10 @@ def make_bundle(
     with workspace_for(out, _fingerprint(anatomy, settings), report) as work:
         field = _distance_field(work, anatomy, preset)
         body = Body(field, anatomy.anterior, preset.elements)
-        samples = work.gathered("simulating", preset.deformations, _simulate, body, preset, seed)
+        samples = work.gathered("simulating", preset.deformations, simulate_samples, body, preset, seed)
         prior = _learn_prior(body, samples.pop("displacements"), preset)
-        trainer = _train(work, samples, field, preset, seed, device, report)
+        trainer, steps = Trainer(preset.network, preset.training, field, seed, device), preset.training.steps
+        trainer.train(samples, work.folder / "training.safetensors", lambda step: report("training", step, steps))
 
         settings |= {"repairs": inspection.repairs, "doubts": inspection.doubts, "pieces": inspection.pieces}
         bundle = Bundle(anatomy, settings, field, trainer.weights, prior.arrays(), calibration={}, validation={})
@@ -75,7 +74,7 @@ def _distance_field(work: Workspace, anatomy: Anatomy, preset: Preset) -> Distan
     return DistanceField(spacing_mm=preset.field_spacing_mm, **work.kept("field", build))
 
 
-def _simulate(indices: range, body: Body, preset: Preset, seed: int) -> list[Arrays]:
+def simulate_samples(indices: range, body: Body, preset: Preset, seed: int) -> list[Arrays]:
     views = [preset.views[number % len(preset.views)] for number in range(preset.views_each)]
     made = []
     for index in indices:
@@ -93,24 +92,3 @@ def _learn_prior(body: Body, displacements: np.ndarray, preset: Preset) -> Prior
     return Prior(
         grid, learn_modes([Warp(grid, d) for d in displacements], points, preset.modes), body.surface, body.interior
     )
-
-
-def _train(
-    work: Workspace,
-    samples: Arrays,
-    field: DistanceField,
-    preset: Preset,
-    seed: int,
-    device: torch.device,
-    report: Report,
-) -> Trainer:
-    """A few deformations are kept from the network, for the curve that shows whether it overfits."""
-    watched, steps = max(preset.deformations // 32, 4), preset.training.steps
-    trainer = Trainer(preset.network, preset.training, field, seed, device)
-    trainer.train(
-        {name: array[watched:] for name, array in samples.items()},
-        {name: array[:watched] for name, array in samples.items()},
-        work.folder / "training.safetensors",
-        lambda step: report("training", step, steps),
-    )
-    return trainer

@@ -14,9 +14,9 @@ from liver_completion_ros.preparation.workspace import Arrays
 from liver_completion_ros.registration.calibration import Trial, calibrate
 from liver_completion_ros.registration.inference import DISTANT_MM, Evidence
 from liver_completion_ros.registration.registrar import Finding, Registrar, RegistrationOptions, draw_patches
-from liver_completion_ros.registration.verdict import Calibration, doubtful_fit, limits_for, too_uncertain
+from liver_completion_ros.registration.verdict import Calibration, limits_for, refusal
 from liver_completion_ros.simulation.body import Body
-from liver_completion_ros.simulation.cases import VIEWS, simulated_case
+from liver_completion_ros.simulation.cases import VIEWS, Case, simulated_case
 from liver_completion_ros.simulation.deformations import deform, random_stream
 from liver_completion_ros.simulation.impostors import stranger_view
 
@@ -32,13 +32,21 @@ def named_targets(anatomy: Anatomy) -> tuple[list[str], np.ndarray]:
     return names, np.vstack([anatomy.landmarks.points, *middles])
 
 
+def held_out_case(body: Body, preset: Preset, seed: int, index: int) -> Case:
+    rng = random_stream(seed, "validation", index, _SCAN_STREAM)
+    warp = deform(body, preset.loads, seed, "validation", index, preset.least_deformation_mm)
+    return simulated_case(body, warp, VIEWS[rng.integers(len(VIEWS))], rng)
+
+
+def stranger(body: Body, seed: int, index: int) -> np.ndarray:
+    return stranger_view(body, index, random_stream(seed, "validation", index, _STRANGER_STREAM)).points
+
+
 def held_out_scans(indices: range, body: Body, bundle: Bundle, preset: Preset, seed: int) -> list[Arrays]:
     finder, found = _Finder(bundle), []
     targets = np.vstack([named_targets(bundle.anatomy)[1], finder.registrar.prior.probes])
     for index in indices:
-        rng = random_stream(seed, "validation", index, _SCAN_STREAM)
-        warp = deform(body, preset.loads, seed, "validation", index, preset.least_deformation_mm)
-        case = simulated_case(body, warp, VIEWS[rng.integers(len(VIEWS))], rng)
+        case = held_out_case(body, preset, seed, index)
         finding, aim = finder.find(case.points), np.median(case.view.points, axis=0)
         found.append(
             {
@@ -55,8 +63,7 @@ def held_out_scans(indices: range, body: Body, bundle: Bundle, preset: Preset, s
 
 def stranger_scans(indices: range, body: Body, bundle: Bundle, seed: int) -> list[Arrays]:
     finder = _Finder(bundle)
-    views = (stranger_view(body, i, random_stream(seed, "validation", i, _STRANGER_STREAM)) for i in indices)
-    return [{"evidence": np.array(astuple(finder.find(view.points).evidence))} for view in views]
+    return [{"evidence": np.array(astuple(finder.find(stranger(body, seed, index)).evidence))} for index in indices]
 
 
 def calibrate_and_validate(anatomy: Anatomy, scans: Arrays, strangers: Arrays) -> tuple[Calibration, dict[str, Any]]:
@@ -73,7 +80,7 @@ def calibrate_and_validate(anatomy: Anatomy, scans: Arrays, strangers: Arrays) -
     bounds = np.array([own.bound_scale for own in own_limits])[:, None] * raw_bounds
     accepted = np.array(
         [
-            not (doubtful_fit(trial.evidence, own) or too_uncertain(b[named:], b[:landmarks], own, most_mm))
+            not refusal(trial.evidence, own, b[named:], b[:landmarks], most_mm)
             for trial, own, b in zip(trials, own_limits, bounds, strict=True)
         ]
     )

@@ -15,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.geometry.clouds import spread_evenly
 from liver_completion_ros.geometry.distance_field import DistanceField
-from liver_completion_ros.geometry.transforms import rigid
+from liver_completion_ros.geometry.transforms import random_rotations, rigid
 from liver_completion_ros.registration.goicp_bounds import Bounder
 from liver_completion_ros.registration.icp import icp_many
 
@@ -113,7 +113,7 @@ class _Search:
 
     def scatter(self, count: int, rng: np.random.Generator) -> None:
         """ICP from random poses. It proves nothing, but the sooner the best pose is known, the more gets pruned."""
-        rotations = Rotation.from_quat(rng.normal(size=(count, 4))).as_matrix()
+        rotations = random_rotations("SO3", count, rng)
         self._scout(rotations, self.bounder.random_translations(rotations, self.rms_mm, rng))
         self._keep_open(self.cubes)
 

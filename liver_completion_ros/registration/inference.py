@@ -15,12 +15,12 @@ from liver_completion_ros.registration.matching import build_model
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.refinement import FULL, ROUGH, Fit, Guess, Scales, refine, unfitted
 from liver_completion_ros.registration.rivals import Sweep, distinct
+from liver_completion_ros.registration.swelling import log_odds_of_a_gap
 
 FIT_POINTS = FULL.points
 DISTANT_MM = 20.0  # two answers this far apart, on average over the volume, are rivals
 _TEMPER = 3.0  # the evidence counts points as independent, and so overstates its case
 _LEAST_VOLUME_RATIO = 0.2
-_NETWORK_COVARIANCE = np.diag(np.repeat([0.05, 2.5], 3) ** 2)  # of its pose at the patch: rad and mm
 _MODEL_ERROR_MM = 0.8  # along each axis: what no number of points can average away
 
 
@@ -37,9 +37,13 @@ class Evidence:
     raw_bound_mm: float  # the mean over the volume, before calibration
     relief_mm: float  # how far the scan is from a plane, sphere, cylinder or saddle
     disagreement_mm: float  # with the network's pose, over the volume; `DISTANT_MM` if it gave none
+    over_bare_liver: float  # the log odds of a drape that clings to the liver
 
 
 class Inference:
+    effort = FULL
+    network_covariance = np.diag(np.repeat([0.05, 2.5], 3) ** 2)  # of its pose at the patch: rad and mm
+
     def __init__(self, prior: Prior, field: DistanceField, anterior: np.ndarray) -> None:
         self._prior, self._anterior = prior, anterior
         self._model = build_model(prior, field)
@@ -60,10 +64,11 @@ class Inference:
         placements = np.array([self._probes_in_scan(fit) for fit in fits])
         near = distinct(placements, 4.0, 3)
         contenders = [fits[index] for index in sorted({*near, *distinct(placements, DISTANT_MM, 4)})]
-        fits = self._ranked(refine(self._model, points, contenders, FULL), points, viewpoint)
+        fits = self._ranked(refine(self._model, points, contenders, self.effort), points, viewpoint)
         # Only their poses carry over, so that one draw's accident of shape does not.
         finalists = [unfitted(fit.T_preop_scan) for fit in (fits[0], *self._near_and_distant(fits, fits[0])[1][:1])]
-        return [fits, *(self._ranked(refine(self._model, each, finalists, FULL), each, viewpoint) for each in redraws)]
+        refits = (self._ranked(refine(self._model, each, finalists, self.effort), each, viewpoint) for each in redraws)
+        return [fits, *refits]
 
     def conclude(
         self, patches: list[np.ndarray], draws: list[list[Fit]], T_preop_scan_network: np.ndarray | None
@@ -76,7 +81,7 @@ class Inference:
         if T_preop_scan_network is not None:
             T_preop_preop = T_preop_scan_network @ estimate.T_scan_preop
             disagreement_mm = mean_distance(apply(T_preop_preop, self._prior.probes), self._prior.probes)
-            estimate = _nudged(estimate, invert(T_preop_scan_network))
+            estimate = _nudged(estimate, invert(T_preop_scan_network), self.network_covariance)
         estimate = self._unfolded(estimate)
 
         scales = Scales(*np.median([near[0].scales for near, _ in groups if near], axis=0).tolist())
@@ -94,6 +99,7 @@ class Inference:
             raw_bound_mm=float(estimate.error_bound_mm(self._prior.probes).mean()),
             relief_mm=any_surface.relief_mm,
             disagreement_mm=disagreement_mm,
+            over_bare_liver=log_odds_of_a_gap(estimate, patches[0]),
         )
 
     def _near_and_distant(self, fits: list[Fit], best: Fit) -> tuple[list[Fit], list[Fit]]:
@@ -156,14 +162,12 @@ def _log_odds(near: list[Fit], distant: list[Fit]) -> float:
     return 1000.0 if near else -1000.0
 
 
-def _nudged(estimate: Estimate, T_scan_preop_network: np.ndarray) -> Estimate:
+def _nudged(estimate: Estimate, T_scan_preop_network: np.ndarray, covariance: np.ndarray) -> Estimate:
     """A Kalman step towards the network's pose, which knows from a patch's outline what its shape leaves open.
 
     The points hold the estimate wherever they can, a network that disagrees counts for less, and no bound narrows.
     """
     surprise, own = estimate.step_to(estimate.at(T_scan_preop_network))[:6], estimate.covariance[:6, :6]
-    disagreement = (
-        surprise @ np.linalg.solve(2 * own + _NETWORK_COVARIANCE, surprise) / 12
-    )  # chi2(6) is under 12 at 94%
-    trusted = own + _NETWORK_COVARIANCE * max(disagreement, 1) ** 2
+    disagreement = surprise @ np.linalg.solve(2 * own + covariance, surprise) / 12  # chi2(6) is under 12 at 94%
+    trusted = own + covariance * max(disagreement, 1) ** 2
     return estimate.stepped(estimate.covariance[:, :6] @ np.linalg.solve(trusted, surprise))

@@ -5,6 +5,7 @@ from scipy.spatial.distance import cdist
 
 OUTLIER_DENSITY = 0.08 / 80  # per mm: some 8% of the points, anywhere within 40 mm of the surface
 LEAST_WHITE_MM = 0.4  # the modes and the mesh cannot follow a surface closer than this
+SMOOTH_ERROR, RIPPLE = {25.0: 0.5, 60.0: 0.5}, {11.0: 1.0}  # the variance at each length in mm
 _BLUR_MM = 12.0
 
 

@@ -18,11 +18,10 @@ import numpy as np
 
 from liver_completion_ros.geometry.compiled import compiled, inlined
 from liver_completion_ros.registration.matching import Model, match
-from liver_completion_ros.registration.noise import LEAST_WHITE_MM, OUTLIER_DENSITY, smooth_shapes
+from liver_completion_ros.registration.noise import LEAST_WHITE_MM, OUTLIER_DENSITY, RIPPLE, SMOOTH_ERROR, smooth_shapes
 from liver_completion_ros.registration.threads import run_ranges
 
 _POSE_PRECISION = np.array([4.0, 4.0, 4.0, 1 / 50**2, 1 / 50**2, 1 / 50**2])  # all but flat: 0.5 rad and 50 mm
-_SMOOTH_ERROR, _RIPPLE = {25.0: 0.5, 60.0: 0.5}, {11.0: 1.0}  # the variance at each length in mm
 _BROAD_MODES = 20
 
 
@@ -76,10 +75,8 @@ def unfitted(T_preop_scan: np.ndarray) -> Guess:
 def refine(model: Model, points: np.ndarray, starts: Sequence[Guess], effort: Effort) -> list[Fit]:
     """A fit from each start, to evenly ordered points."""
     points, modes = points[: effort.points], min(effort.modes, model.vertex_modes.shape[2])
-    smooth = smooth_shapes(points, _SMOOTH_ERROR, effort.smooth_shapes)
-    ripple = (
-        smooth_shapes(points, _RIPPLE, effort.ripple_shapes) if effort.ripple_shapes else np.empty((len(points), 0))
-    )
+    smooth = smooth_shapes(points, SMOOTH_ERROR, effort.smooth_shapes)
+    ripple = smooth_shapes(points, RIPPLE, effort.ripple_shapes) if effort.ripple_shapes else np.empty((len(points), 0))
     broad = min(modes, _BROAD_MODES)
     groups = np.repeat([-1, 0, 1, 2, 3], [6, broad, modes - broad, smooth.shape[1], ripple.shape[1]])
     fits: dict[int, Fit] = {}

@@ -18,19 +18,17 @@ from liver_completion_ros.registration.goicp import GoIcpResult, go_icp, warm_up
 from liver_completion_ros.registration.inference import FIT_POINTS, Evidence, Inference
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.pygoicp import PyGoIcp
-from liver_completion_ros.registration.refinement import unfitted
-from liver_completion_ros.registration.swelling import looks_draped
+from liver_completion_ros.registration.refinement import Guess, unfitted
 from liver_completion_ros.registration.verdict import (
     Calibration,
-    doubtful_fit,
     limits_for,
-    too_uncertain,
+    refusal,
     unusable_scan,
 )
 
 METHODS = ("best", "paper", "no-completion")
 SOLVERS = ("builtin", "pygoicp")
-_SEEDED_POINTS, _SEEDED_BUDGET = 128, 4_000_000
+SEEDED_POINTS, SEEDED_BUDGET = 128, 4_000_000
 _UNSEEDED_POINTS = 150
 
 
@@ -78,7 +76,7 @@ class Registrar:
     def __init__(self, bundle: Bundle, options: RegistrationOptions | None = None) -> None:
         self.bundle, self.options = bundle, options or RegistrationOptions()
         self.prior = Prior.from_arrays(bundle.prior)
-        self._inference = Inference(self.prior, bundle.field, bundle.anatomy.anterior)
+        self.inference = Inference(self.prior, bundle.field, bundle.anatomy.anterior)
         self._size_mm = float(np.linalg.norm(np.ptp(self.prior.surface.vertices, axis=0)))
         self._libraries = ThreadpoolController()
         self._pygoicp = None
@@ -108,7 +106,6 @@ class Registrar:
         with timed(seconds, "verdict"), self._one_blas_thread():
             limits = limits_for(finding.evidence, self.calibration)
             estimate, T_unchecked = finding.estimate.scaled(limits.bound_scale), None
-            reason = doubtful_fit(finding.evidence, limits) or looks_draped(estimate, patches[0])
             if self.options.method != "best":
                 # The published methods end with Go-ICP's pose. The fit to the measured points only judges it.
                 if finding.search is None:
@@ -117,7 +114,7 @@ class Registrar:
                 estimate = estimate.made_rigid(T_unchecked)
             targets = self.bundle.anatomy.landmarks.points if targets is None else targets
             bounds_mm = estimate.error_bound_mm(self.prior.probes), estimate.error_bound_mm(targets)
-            reason = reason or too_uncertain(*bounds_mm, limits, self.options.max_error_bound_mm)
+            reason = refusal(finding.evidence, limits, *bounds_mm, self.options.max_error_bound_mm)
         return Registration(
             reason, None if reason else estimate, T_unchecked, seconds, finding.search, finding.evidence
         )
@@ -133,17 +130,20 @@ class Registrar:
         patch = patches[0]
         with self._one_blas_thread():
             seed = None
-            if completion is not None and len(completion.points) >= _SEEDED_POINTS:
+            if completion is not None and len(completion.points) >= SEEDED_POINTS:
                 seed = fit_rigid(completion.points, completion.preop_points)
             with timed(seconds, "go-icp"):
-                search = self._go_icp(patch, completion, seed)
+                search = self.search(patch, completion, seed)
             with timed(seconds, "rivals"):
                 proposals = [T for T in (seed, search.T_preop_scan if search else None) if T is not None]
-                guesses = [unfitted(T) for T in proposals] + self._inference.rival_guesses(patch)
+                guesses = self.guesses(patch, proposals)
             with timed(seconds, "refinement"):
-                draws = self._inference.fit(patches, guesses, viewpoint)
+                draws = self.inference.fit(patches, guesses, viewpoint)
             with timed(seconds, "evidence"):
-                return Finding(*self._inference.conclude(patches, draws, seed), search)
+                return Finding(*self.inference.conclude(patches, draws, seed), search)
+
+    def guesses(self, patch: np.ndarray, proposals: list[np.ndarray]) -> list[Guess]:
+        return [unfitted(T) for T in proposals] + self.inference.rival_guesses(patch)
 
     def warm_up(self) -> None:
         """Compiles or loads every kernel, so that the first scan does not wait for it."""
@@ -152,7 +152,7 @@ class Registrar:
             vertices[np.argsort(-vertices @ self.bundle.anatomy.anterior)[: len(vertices) // 4]], FIT_POINTS
         )
         warm_up_go_icp(self.bundle.field)
-        self._inference.fit([patch], [unfitted(np.eye(4))], None)
+        self.inference.fit([patch], [unfitted(np.eye(4))], None)
 
     @cached_property
     def calibration(self) -> Calibration:
@@ -162,7 +162,7 @@ class Registrar:
         """The matrices are small, and our own threads have the cores."""
         return self._libraries.limit(limits=1, user_api="blas")
 
-    def _go_icp(self, patch: np.ndarray, completion: Completion | None, seed: np.ndarray | None) -> GoIcpResult | None:
+    def search(self, patch: np.ndarray, completion: Completion | None, seed: np.ndarray | None) -> GoIcpResult | None:
         method, deadline_s = self.options.method, self.options.deadline_s
         if method == "no-completion":
             points, seed = patch[:_UNSEEDED_POINTS], None
@@ -171,10 +171,10 @@ class Registrar:
         elif method == "paper":
             points, seed = completion.points[:_UNSEEDED_POINTS], None
         else:
-            points = completion.points[:_SEEDED_POINTS]
+            points = completion.points[:SEEDED_POINTS]
         if self._pygoicp is not None:
             return self._pygoicp.register(points, seed, deadline_s=deadline_s)
-        budget = _SEEDED_BUDGET if method == "best" else None
+        budget = SEEDED_BUDGET if method == "best" else None
         return go_icp(points, self.bundle.field, seed, budget=budget, deadline_s=deadline_s)
 
 

@@ -11,14 +11,13 @@ all but the gap Gaussian, so the odds of a gap against none have a closed form f
 from itertools import product
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
+from scipy.linalg import cholesky
 from scipy.spatial import KDTree
 from scipy.special import logsumexp
 
-from liver_completion_ros.geometry.clouds import condense
 from liver_completion_ros.geometry.transforms import apply, invert
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.noise import smooth_shapes
+from liver_completion_ros.registration.noise import SMOOTH_ERROR, smooth_shapes
 
 _POINTS = 250
 _GAPS_MM = np.array([0.0, 6.0, 8.0, 10.0, 13.0])
@@ -27,21 +26,12 @@ _DEFORMATIONS, _SMOOTH_MM, _WHITE_MM = (0.3, 1.0, 2.5), (0.3, 1.0, 2.5, 5.0), (0
 _MOST_SMOOTH_WITH_A_GAP_MM = 1.0
 _POSE_SPREAD = np.repeat([50.0, 0.5], 3)  # mm and rad: all but flat
 _OUTLIER_MM = 6.0
-_MOST_LOG_ODDS = 3.0  # twenty to one
-
-
-def looks_draped(estimate: Estimate, patch: np.ndarray) -> str:
-    """Why the registered `patch` is more likely a drape than the liver; empty if it is not."""
-    if log_odds_of_a_gap(estimate, patch) < _MOST_LOG_ODDS:
-        return ""
-    return (
-        "the scan has the liver's shape, but swollen by about a centimetre: lift the drape, or check the camera's scale"
-    )
 
 
 def log_odds_of_a_gap(estimate: Estimate, patch: np.ndarray) -> float:
+    """For evenly ordered points."""
     shape, undeformed = estimate.shape, estimate.prior.surface.vertices
-    points = apply(invert(estimate.T_scan_preop), condense(patch, _POINTS))
+    points = apply(invert(estimate.T_scan_preop), patch[:_POINTS])
     distances, feet = KDTree(shape.vertices).query(points)
     points, feet = points[distances < _OUTLIER_MM], feet[distances < _OUTLIER_MM]
     # With such a residual the cut takes off the error's own tails, and what is left would seem to be a precise scan.
@@ -51,16 +41,26 @@ def log_odds_of_a_gap(estimate: Estimate, patch: np.ndarray) -> float:
     heights = np.einsum("ij,ij->i", points - undeformed[feet], normals)
     pose = np.hstack([normals, np.cross(points - points.mean(axis=0), normals)]) * _POSE_SPREAD
     modes = np.einsum("ij,ijk->ik", normals, estimate.prior.modes_at(undeformed[feet]))
-    pose, modes, smooth = (each @ each.T for each in (pose, modes, smooth_shapes(points, {20.0: 0.5, 50.0: 0.5}, 30)))
-
-    log_evidences = []
-    for deformation, smooth_mm, white_mm in product(_DEFORMATIONS, _SMOOTH_MM, _WHITE_MM):
-        covariance = pose + deformation**2 * modes + smooth_mm**2 * smooth + white_mm**2 * np.eye(len(points))
-        factor = cholesky(covariance, lower=True)
-        whitened = solve_triangular(factor, heights[:, None] - _GAPS_MM, lower=True)
-        log_evidence = -(whitened**2).sum(axis=0) / 2 - np.log(np.diag(factor)).sum()
-        log_evidences.append(
-            np.where((_GAPS_MM == 0) | (smooth_mm <= _MOST_SMOOTH_WITH_A_GAP_MM), log_evidence, -np.inf)
-        )
+    shapes = [pose, modes, smooth_shapes(points, SMOOTH_ERROR, 30)]
+    choices = np.array(list(product(_DEFORMATIONS, _SMOOTH_MM, _WHITE_MM)))
+    log_evidences = _log_evidences(heights, shapes, np.insert(choices[:, :2], 0, 1, axis=1), choices[:, 2])
+    log_evidences[choices[:, 1] > _MOST_SMOOTH_WITH_A_GAP_MM, 1:] = -np.inf
     without, *with_gaps = logsumexp(log_evidences, axis=0)
     return float(logsumexp(with_gaps) - np.log(len(with_gaps)) - without)
+
+
+def _log_evidences(heights: np.ndarray, shapes: list[np.ndarray], scales: np.ndarray, whites: np.ndarray) -> np.ndarray:
+    """For each row of the shapes' scales with its white noise, and each gap; up to a constant.
+
+    With B the scaled shapes over the noise, the covariance is white^2 (I + BB'). Factorising the Gram matrix of
+    [B, 1, heights], with I added to B's part, gives its determinant, and in the last corner what B leaves unexplained.
+    """
+    columns = np.column_stack([*shapes, np.ones(len(heights)), heights])
+    factors = np.repeat(np.insert(scales, len(shapes), 1, axis=1), [*(each.shape[1] for each in shapes), 2], axis=1)
+    gram, log_evidences = columns.T @ columns, []
+    prior = np.diag(np.append(np.ones(len(gram) - 2), [1e-9, 1e-9]))
+    for factor, white in zip(factors / whites[:, None], whites, strict=True):
+        root = cholesky(gram * np.outer(factor, factor) + prior, lower=True, check_finite=False)
+        misfits = (root[-1, -2] - _GAPS_MM * root[-2, -2]) ** 2 + root[-1, -1] ** 2
+        log_evidences.append(-misfits / 2 - np.log(root.diagonal()[:-2]).sum() - len(heights) * np.log(white))
+    return np.array(log_evidences)

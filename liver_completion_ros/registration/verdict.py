@@ -1,6 +1,6 @@
 """Whether a fit may be used, and if not, what the user can do about it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from liver_completion_ros.registration.inference import DISTANT_MM, Evidence
 LEAST_POINTS = 100
 _LEAST_WIDTH_MM = 40.0
 _LEAST_RELIEF_PER_NOISE = 1.5
+_MOST_ODDS_OF_A_DRAPE = 3.0  # twenty to one
 _WAIVED_WIDENING = 1.35  # on simulations, from holding 92% of the targets to holding 97%
 _SHOW_MORE = "show more of the liver, above all its lower edge and the notch"
 
@@ -36,7 +37,7 @@ def likeness_terms(evidence: Evidence) -> np.ndarray:
     return np.array(
         [
             np.arcsinh(evidence.over_any_surface / 20),
-            np.log1p(min(evidence.over_rival, 300) / 10),
+            np.log1p(np.clip(evidence.over_rival, 0, 300) / 10),
             -np.log(evidence.noise_mm),
             -np.log(max(evidence.deformation, 1)),
             -np.log(evidence.raw_bound_mm),
@@ -59,8 +60,20 @@ def unusable_scan(points: np.ndarray, liver_size_mm: float) -> str:
     return ""
 
 
+def refusal(
+    evidence: Evidence, limits: Calibration, volume_bounds_mm: np.ndarray, target_bounds_mm: np.ndarray, most_mm: float
+) -> str:
+    """Why a fit may not be used; empty if it may. `limits` are from `limits_for`, and the bounds scaled by them."""
+    return doubtful_fit(evidence, limits) or too_uncertain(volume_bounds_mm, target_bounds_mm, limits, most_mm)
+
+
 def doubtful_fit(evidence: Evidence, limits: Calibration) -> str:
     """Why the fit may be altogether wrong; empty if it may not."""
+    # Every comparison with NaN is false, so it would pass every check below.
+    if np.isnan(np.hstack(astuple(limits))).any():
+        return "the bundle's calibration is incomplete: run `prepare` again"
+    if np.isnan(astuple(evidence)).any():
+        return "the fit failed on this scan"
     if evidence.inlier_share < limits.least_inlier_share:
         return (
             f"the scan is not this liver alone: {1 - evidence.inlier_share:.0%} of it misses the fitted surface; "
@@ -80,6 +93,11 @@ def doubtful_fit(evidence: Evidence, limits: Calibration) -> str:
         return (
             "the scan is not this liver, or is too distorted to tell: another liver would fit about as well; "
             f"check that the bundle is this patient's, or {_SHOW_MORE}"
+        )
+    if evidence.over_bare_liver >= _MOST_ODDS_OF_A_DRAPE:
+        return (
+            "the scan has the liver's shape, but swollen by about a centimetre: "
+            "lift the drape, or check the camera's scale"
         )
     return ""
 

@@ -8,6 +8,7 @@ from liver_completion_ros.geometry.raycasting import Scene
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import frame_along, unit
 
+FIXED_VIEWPOINTS = 5
 _CONE_DEGREES = 60.0
 _STEEPEST_DEGREES = 80.0  # a depth camera gets nothing back from a surface that it only grazes
 _LEAST_SHARE, _MOST_SHARE = 0.10, 0.50
@@ -27,13 +28,25 @@ def direction_near(axis: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return frame_along(axis) @ np.array([sine * np.cos(turn), sine * np.sin(turn), cosine])
 
 
+def fixed_viewpoints(surface: Surface, anterior: np.ndarray) -> np.ndarray:
+    """For the paper's tests: 250 mm from the liver's middle, straight in front and 45 degrees to each side."""
+    directions = unit(np.array([[0, 0, 1], [1, 0, 1], [-1, 0, 1], [0, 1, 1], [0, -1, 1]]))
+    return surface.vertices.mean(axis=0) + 250 * directions @ frame_along(anterior).T
+
+
 def paper_view(
-    surface: Surface, anterior: np.ndarray, rng: np.random.Generator, noise_mm: float = 1.0, count: int = 300
+    surface: Surface,
+    anterior: np.ndarray,
+    rng: np.random.Generator,
+    noise_mm: float = 1.0,
+    count: int = 300,
+    viewpoint: np.ndarray | None = None,
 ) -> View:
-    """Of 1,000 points on the surface that faces forward, the `count` nearest to a viewpoint in front of it."""
+    """Of 1,000 points on the surface that faces forward, the `count` nearest to `viewpoint`, or to a random one."""
     forward = surface.area_vectors @ anterior > 0
     points, _ = surface.sample(1000, rng, among=forward)
-    viewpoint = surface.vertices.mean(axis=0) + rng.uniform(150, 350) * direction_near(anterior, rng)
+    if viewpoint is None:
+        viewpoint = surface.vertices.mean(axis=0) + rng.uniform(150, 350) * direction_near(anterior, rng)
     nearest = points[rng.permutation(np.argsort(np.linalg.norm(points - viewpoint, axis=1))[:count])]
     share = surface.face_areas[forward].sum() / surface.area_mm2 * count / 1000
     return View(nearest + rng.normal(0, noise_mm, nearest.shape), viewpoint, float(share))

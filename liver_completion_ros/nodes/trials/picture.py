@@ -4,12 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.collections import PolyCollection
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from scipy.spatial.transform import Rotation
 
-from liver_completion_ros.geometry.transforms import unit
+from liver_completion_ros.evaluation.painting import paint
 from liver_completion_ros.messages.cdr import MM_PER_M
 
 # From the camera's frame to the page's. It looks a little from the side, to show the part that the camera cannot see.
@@ -57,8 +56,4 @@ def _flat(points: np.ndarray) -> np.ndarray:
 
 
 def _shade(panel: Any, triangles: np.ndarray, colour: tuple[float, float, float], opacity: float) -> None:
-    triangles = triangles @ _ONTO_PAGE
-    triangles = triangles[np.argsort(-triangles[..., 2].mean(axis=1))]
-    facing = np.abs(unit(np.cross(triangles[:, 1] - triangles[:, 0], triangles[:, 2] - triangles[:, 0]))[:, 2:])
-    shades = np.array(colour) * (0.4 + 0.6 * facing)
-    panel.add_collection(PolyCollection(list(triangles[..., :2]), color=shades, linewidths=0.3, alpha=opacity))
+    paint(panel, triangles @ _ONTO_PAGE * [1, 1, -1], colour, opacity)

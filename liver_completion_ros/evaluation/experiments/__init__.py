@@ -1,0 +1,1 @@
+"""The paper's two experiments, and what each part of our method is worth."""

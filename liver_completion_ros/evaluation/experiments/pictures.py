@@ -1,0 +1,37 @@
+"""The panels that the experiments' figures are made of."""
+
+from typing import Any
+
+import numpy as np
+
+from liver_completion_ros.evaluation.painting import paint
+from liver_completion_ros.geometry.repair import simplify
+from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.geometry.transforms import apply, frame_along, invert, rigid
+
+_TRUE, _FOUND = (0.75, 0.75, 0.75), (0.45, 0.72, 0.95)
+
+
+class Panels:
+    """Draws results over one true liver. It looks from beside the front, to show the part that the scan does not."""
+
+    def __init__(self, truth: Surface, anterior: np.ndarray, scan: np.ndarray) -> None:
+        eye = frame_along(anterior) @ [0.8, 0.5, 1.0]
+        self._T_page_scan = invert(rigid(frame_along(eye), truth.centroid))
+        self._truth, self._scan = truth, scan
+        self._reach_mm = 1.25 * np.abs(apply(self._T_page_scan, truth.vertices)).max()
+
+    def draw(self, axes: Any, title: str, found: Surface | None = None) -> None:
+        """The truth in grey, what was `found` in blue, and the scan in red."""
+        for surface, colour, opacity in ((self._truth, _TRUE, 1.0), (found, _FOUND, 0.45)):
+            if surface is not None and len(surface.faces):
+                few = simplify(surface, 8000).transformed(self._T_page_scan)
+                paint(axes, few.vertices[few.faces[few.area_vectors[:, 2] > 0]], colour, opacity)
+        self.mark(axes, self._scan, s=2, color="crimson")
+        limits = -self._reach_mm, self._reach_mm
+        axes.set(aspect="equal", xlim=limits, ylim=limits)
+        axes.set_title(title, fontsize=9)
+        axes.set_axis_off()
+
+    def mark(self, axes: Any, points: np.ndarray, **style: Any) -> None:
+        axes.scatter(*apply(self._T_page_scan, points)[:, :2].T, zorder=3, **style)
