@@ -80,7 +80,7 @@ class OccupancyNetwork(nn.Module, ABC):
         out = self._mlp([*features, placed, self.known(placed)], encoding)
         positions = placed + 0.1 * out[..., 1:]
         return Decoded(
-            out[..., 0] - self.log_sharpness.exp() * self.known(positions.detach())[..., 0], SCALE_MM * positions
+            out[..., 0] - self.log_sharpness.exp() * self.known.distance(positions.detach()), SCALE_MM * positions
         )
 
     @staticmethod
@@ -146,6 +146,12 @@ class KnownSurface(nn.Module):
         self.register_buffer("half_size", half_size, persistent=False)
 
     def forward(self, positions: Tensor) -> Tensor:
+        return self._read(self.volume, positions)
+
+    def distance(self, positions: Tensor) -> Tensor:
+        return self._read(self.volume[:, :1], positions)[..., 0]
+
+    def _read(self, volume: Tensor, positions: Tensor) -> Tensor:
         grid = (positions / self.half_size)[None, None]
-        found = nn.functional.grid_sample(self.volume, grid, padding_mode="border", align_corners=True)
+        found = nn.functional.grid_sample(volume, grid, padding_mode="border", align_corners=True)
         return found[0, :, 0].permute(1, 2, 0)

@@ -120,7 +120,7 @@ class Trainer:
             points, queries = points @ turns, queries @ turns
         encoding = self.network.encode(points)
         logits, positions = self.network.decode(queries, encoding)
-        inside = self.network.known(preop / SCALE_MM)[..., 0] < 0
+        inside = self.network.known.distance(preop / SCALE_MM) < 0
         return (
             nn.functional.binary_cross_entropy_with_logits(logits, inside.float()),
             (positions - preop).norm(dim=-1).mean(),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from liver_completion_ros.geometry.compiled import compiled
+from liver_completion_ros.geometry.compiled import arg_least, compiled, f32
 from liver_completion_ros.geometry.surface import Surface
 
 _MOST_POINTS_READ = 6000
@@ -28,10 +28,11 @@ def condense(points: np.ndarray, count: int) -> np.ndarray:
     """
     if len(points) > _MOST_POINTS_READ:
         points = points[np.random.default_rng(0).choice(len(points), _MOST_POINTS_READ, replace=False)]
-    points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
+    keys = points[:, 0] + np.e * points[:, 1] + np.pi * points[:, 2]  # equal only for repeated points
+    points = points[np.sort(np.unique(keys, return_index=True)[1])]
     if len(points) <= 2 * _NEIGHBOURS:
         return points
-    distances, neighbours = KDTree(points).query(points, _NEIGHBOURS + 1)
+    distances, neighbours = KDTree(points, balanced_tree=False).query(points, _NEIGHBOURS + 1)
     reach = distances[:, -1]
     kept = np.flatnonzero(reach <= 2 * np.quantile(reach, 0.8))
     chosen = kept[spread_evenly(points[kept], count)]
@@ -49,10 +50,10 @@ def spread_evenly(points: np.ndarray, count: int) -> np.ndarray:
 @compiled
 def _farthest_points(xyz: np.ndarray, count: int) -> np.ndarray:
     chosen = np.zeros(count, np.int64)
-    gap = np.full(xyz.shape[1], 1e30)
+    gap = np.full(xyz.shape[1], 1e30, f32)
     for k in range(1, count):
         x, y, z = xyz[:, chosen[k - 1]]
         for i in range(len(gap)):
-            gap[i] = min(gap[i], (xyz[0, i] - x) ** 2 + (xyz[1, i] - y) ** 2 + (xyz[2, i] - z) ** 2)
-        chosen[k] = np.argmax(gap)
+            gap[i] = min(gap[i], f32((xyz[0, i] - x) ** 2 + (xyz[1, i] - y) ** 2 + (xyz[2, i] - z) ** 2))
+        chosen[k] = arg_least(gap, -1)
     return chosen

@@ -10,11 +10,14 @@ from liver_completion_ros.geometry.transforms import unit
 
 def isosurface(values: np.ndarray, origin: np.ndarray, spacing: float) -> Surface:
     """The closed, outward surface around the negative values; empty where there are none."""
-    if values.min() >= 0:
+    inside = values < 0
+    if not inside.any():
         return Surface(np.empty((0, 3)), np.empty((0, 3), int))
-    padded = np.pad(values, 1, constant_values=np.abs(values).max())  # closes a solid that touches the border
-    vertices, faces, _, _ = marching_cubes(padded, 0.0)
-    return Surface(origin + spacing * (vertices.astype(float) - 1), faces.astype(int))
+    # Marching cubes visits every cell, so it gets only the solid's box. The padding closes a solid at the border.
+    spans = (np.flatnonzero(inside.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1)))
+    box = tuple(slice(max(span[0] - 1, 0), span[-1] + 2) for span in spans)
+    vertices, faces, _, _ = marching_cubes(np.pad(values[box], 1, constant_values=np.abs(values[box]).max()), 0.0)
+    return Surface(origin + spacing * (vertices.astype(float) + [side.start - 1 for side in box]), faces.astype(int))
 
 
 def even_surface(field: DistanceField, spacing_mm: float = 4.0) -> Surface:

@@ -46,8 +46,17 @@ class Grid:
     def interpolation(self, points: np.ndarray) -> sparse.csr_matrix:
         """The matrix that takes values at the nodes to values at `points`."""
         cells, local = self.locate(points)
-        entries = corner_weights(local).ravel(), self.corners_of(cells).ravel(), 8 * np.arange(len(points) + 1)
-        return sparse.csr_matrix(entries, shape=(len(points), int(np.prod(self.shape))))
+        return self._matrix(corner_weights(local), self.corners_of(cells))
+
+    def differentiation(self, points: np.ndarray) -> sparse.csr_matrix:
+        """The matrix that takes values at the nodes to their slopes at `points`: three rows for each."""
+        cells, local = self.locate(points)
+        slopes = corner_gradients(local).transpose(0, 2, 1).reshape(-1, 8) / self.spacing_mm
+        return self._matrix(slopes, self.corners_of(cells).repeat(3, axis=0))
+
+    def _matrix(self, weights: np.ndarray, nodes: np.ndarray) -> sparse.csr_matrix:
+        entries = weights.ravel(), nodes.ravel(), 8 * np.arange(len(weights) + 1)
+        return sparse.csr_matrix(entries, shape=(len(weights), int(np.prod(self.shape))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,8 +68,10 @@ class Warp:
         return points + self.grid.interpolation(points) @ self.displacements
 
     def volume_ratios(self, points: np.ndarray) -> np.ndarray:
-        """det F at each point; zero or less is a fold."""
-        cells, local = self.grid.locate(points)
-        corners = self.displacements[self.grid.corners_of(cells)].transpose(0, 2, 1)
-        a, b, c = np.moveaxis(np.eye(3) + corners @ corner_gradients(local) / self.grid.spacing_mm, 1, 0)
-        return (np.cross(a, b) * c).sum(axis=-1)
+        return volume_ratios(self.grid.differentiation(points) @ self.displacements)
+
+
+def volume_ratios(slopes: np.ndarray) -> np.ndarray:
+    """det F at each point, from `Grid.differentiation` of the displacements. Zero or less is a fold."""
+    a, b, c = np.moveaxis(np.eye(3) + slopes.reshape(-1, 3, 3), 1, 0)
+    return (np.cross(a, b) * c).sum(axis=-1)

@@ -82,7 +82,7 @@ def _fit_range(
             damping = caution * count * (rms_mm[k] / _CURVATURE_RADIUS_MM + 1e-6)
             if solve_step(normal, damping, lever2, factor, step) < _SETTLED_MM:
                 break
-            advance(pose, step, trial)
+            advance(pose, step[:3], step[3:], trial)
 
 
 @compiled
@@ -148,9 +148,9 @@ def solve_step(normal: np.ndarray, damping: float, lever2: float, factor: np.nda
 
 
 @compiled
-def advance(pose: np.ndarray, step: np.ndarray, moved: np.ndarray) -> None:
-    """Turn and shift `pose` by `step`. Cayley's map is an exact rotation that needs no trigonometry."""
-    x, y, z = step[3] / 2, step[4] / 2, step[5] / 2
+def advance(pose: np.ndarray, shift: np.ndarray, turn: np.ndarray, moved: np.ndarray) -> None:
+    """Turn `pose` about its own origin, and shift it. Cayley's map is an exact rotation with no trigonometry."""
+    x, y, z = turn[0] / 2, turn[1] / 2, turn[2] / 2
     scale = 2 / (1 + x * x + y * y + z * z)
     for j in range(3):
         a, b, c = pose[0, j], pose[1, j], pose[2, j]
@@ -158,7 +158,7 @@ def advance(pose: np.ndarray, step: np.ndarray, moved: np.ndarray) -> None:
         moved[0, j] = a + scale * (p + y * r - z * q)
         moved[1, j] = b + scale * (q + z * p - x * r)
         moved[2, j] = c + scale * (r + x * q - y * p)
-        moved[j, 3] = pose[j, 3] + step[j]
+        moved[j, 3] = pose[j, 3] + shift[j]
 
 
 @compiled

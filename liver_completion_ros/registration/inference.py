@@ -1,6 +1,8 @@
 """From guesses at the pose to one estimate, and the figures by which it is judged."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from statistics import median_low
 
 import numpy as np
@@ -9,11 +11,22 @@ from scipy.special import log_expit, softmax
 
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance, unit
+from liver_completion_ros.geometry.warp import volume_ratios
 from liver_completion_ros.registration.anything import fit_any_surface
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.matching import build_model
 from liver_completion_ros.registration.prior import Prior
-from liver_completion_ros.registration.refinement import FULL, ROUGH, Fit, Guess, Scales, refine, unfitted
+from liver_completion_ros.registration.refinement import (
+    FULL,
+    GLANCE,
+    ROUGH,
+    Effort,
+    Fit,
+    Guess,
+    Scales,
+    refine,
+    unfitted,
+)
 from liver_completion_ros.registration.rivals import Sweep, distinct
 from liver_completion_ros.registration.swelling import log_odds_of_a_gap
 
@@ -48,7 +61,7 @@ class Inference:
         self._prior, self._anterior = prior, anterior
         self._model = build_model(prior, field)
         self._sweep = Sweep(self._model, field)
-        self._tissue = np.vstack([prior.interior, prior.surface.vertices[::2]])
+        self._in_tissue = prior.grid.differentiation(np.vstack([prior.interior, prior.surface.vertices[::2]]))
 
     def rival_guesses(self, points: np.ndarray) -> list[Guess]:
         return [unfitted(T) for T in self._sweep(points, 40)]
@@ -56,19 +69,21 @@ class Inference:
     def fit(self, patches: list[np.ndarray], guesses: list[Guess], viewpoint: np.ndarray | None) -> list[list[Fit]]:
         """For each of a scan's draws, its fits, the best first.
 
-        On the first draw every guess is fitted roughly, and the most probable few in full. Which points were drawn
+        On the first draw every guess gets a glance, and ever fewer get ever more effort. Which points were drawn
         moves the fit to a rough scan by millimetres, so the best and its rival are fitted to the other draws too.
         """
+
+        def ranked_fits(points: np.ndarray, starts: Sequence[Guess], effort: Effort) -> list[Fit]:
+            return self._ranked(refine(self._model, points, starts, effort), points, viewpoint)
+
         points, *redraws = patches
-        fits = self._ranked(refine(self._model, points, guesses, ROUGH), points, viewpoint)
-        placements = np.array([self._probes_in_scan(fit) for fit in fits])
-        near = distinct(placements, 4.0, 3)
-        contenders = [fits[index] for index in sorted({*near, *distinct(placements, DISTANT_MM, 4)})]
-        fits = self._ranked(refine(self._model, points, contenders, self.effort), points, viewpoint)
+        fits = ranked_fits(points, guesses, GLANCE)
+        fits = ranked_fits(points, self._contenders(fits, near=4, distant=14, margin=60.0), ROUGH)
+        fits = ranked_fits(points, self._contenders(fits, near=3, distant=3, margin=12.0), self.effort)
         # Only their poses carry over, so that one draw's accident of shape does not.
         finalists = [unfitted(fit.T_preop_scan) for fit in (fits[0], *self._near_and_distant(fits, fits[0])[1][:1])]
-        refits = (self._ranked(refine(self._model, each, finalists, self.effort), each, viewpoint) for each in redraws)
-        return [fits, *refits]
+        afresh = self.effort._replace(least_iterations=8, most_iterations=16, wary_mm=GLANCE.wary_mm)
+        return [fits, *(ranked_fits(each, finalists, afresh) for each in redraws)]
 
     def conclude(
         self, patches: list[np.ndarray], draws: list[list[Fit]], T_preop_scan_network: np.ndarray | None
@@ -88,7 +103,7 @@ class Inference:
         margins = [_log_odds(near, distant) for near, distant in groups]
         inliers, hubs = best.inliers > 0.5, self._model.vertices[self._model.hubs]
         reach_mm = 0.6 * np.sqrt(self._prior.surface.area_mm2 / len(hubs))
-        gaps_mm = KDTree(self._model.vertices[best.feet[inliers]]).query(hubs)[0]
+        gaps_mm = KDTree(self._model.vertices[best.feet[inliers]]).query(hubs, distance_upper_bound=reach_mm)[0]
         return estimate, Evidence(
             visible_share=float(np.mean(gaps_mm < reach_mm)),
             inlier_share=float(inliers.mean()),
@@ -99,13 +114,20 @@ class Inference:
             raw_bound_mm=float(estimate.error_bound_mm(self._prior.probes).mean()),
             relief_mm=any_surface.relief_mm,
             disagreement_mm=disagreement_mm,
-            over_bare_liver=log_odds_of_a_gap(estimate, patches[0]),
+            over_bare_liver=log_odds_of_a_gap(self._model, best, patches[0]),
         )
 
+    def _contenders(self, fits: list[Fit], near: int, distant: int, margin: float) -> list[Fit]:
+        """So many distinct fits near the best, and so many far from it; none over `margin` behind its kind's best."""
+        kept = []
+        for kind, count, apart_mm in zip(self._near_and_distant(fits, fits[0]), (near, distant), (4, 10), strict=True):
+            if close := [fit for fit in kind if not fit.log_evidence < kind[0].log_evidence - margin]:
+                kept += [close[index] for index in distinct(self._placements(close), apart_mm, count)]
+        return kept
+
     def _near_and_distant(self, fits: list[Fit], best: Fit) -> tuple[list[Fit], list[Fit]]:
-        probes = self._probes_in_scan(best)
-        near = [fit for fit in fits if mean_distance(self._probes_in_scan(fit), probes) <= DISTANT_MM]
-        return near, [fit for fit in fits if fit not in near]
+        is_near = np.linalg.norm(self._placements(fits) - self._placements([best]), axis=2).mean(axis=1) <= DISTANT_MM
+        return list(compress(fits, is_near)), list(compress(fits, ~is_near))
 
     def _mean(self, draws: list[tuple[np.ndarray, list[Fit]]]) -> Estimate:
         """Draws count alike, and a draw's fits by their probability. The covariance spans the first draw's."""
@@ -122,7 +144,7 @@ class Inference:
     def _unfolded(self, estimate: Estimate) -> Estimate:
         """With its deformation eased until it nowhere crushes or folds tissue; the bounds grow to match."""
         eased, easing = estimate, np.linspace(0.97, 0.7, len(estimate.coefficients))  # fine modes fold first
-        while eased.warp.volume_ratios(self._tissue).min() < _LEAST_VOLUME_RATIO:
+        while volume_ratios(self._in_tissue @ eased.warp.displacements).min() < _LEAST_VOLUME_RATIO:
             eased = replace(eased, coefficients=eased.coefficients * easing)
         return estimate.exchanged_for(eased)
 
@@ -139,9 +161,11 @@ class Inference:
             log_prior += max(float(log_expit(12 * (facing @ towards_camera + 0.15))), -8.0)
         return log_prior
 
-    def _probes_in_scan(self, fit: Fit) -> np.ndarray:
-        moves = self._prior.probe_modes[..., : len(fit.coefficients)] @ fit.coefficients
-        return apply(invert(fit.T_preop_scan), self._prior.probes + moves)
+    def _placements(self, fits: list[Fit]) -> np.ndarray:
+        """Where each fit puts the probes, in the scan: (fits, probes, 3)."""
+        poses, coefficients = np.array([f.T_preop_scan for f in fits]), np.array([f.coefficients for f in fits], "f4")
+        moves = np.tensordot(coefficients, self._prior.probe_modes[..., : coefficients.shape[1]], (1, 2))
+        return (self._prior.probes + moves - poses[:, None, :3, 3]) @ poses[:, :3, :3]
 
     def _estimate(self, fit: Fit, points: np.ndarray) -> Estimate:
         sign = np.where(np.arange(len(fit.covariance)) < 6, -1.0, 1.0)  # the liver moves against the patch
@@ -151,7 +175,7 @@ class Inference:
             fit.coefficients,
             fit.covariance * np.outer(sign, sign),
             apply(fit.T_preop_scan, points.mean(axis=0)),
-            float(np.sqrt(fit.inliers @ fit.distances_mm**2 / (fit.inliers.sum() + 1e-9))),
+            fit.residual_mm,
         )
 
 

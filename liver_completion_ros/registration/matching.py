@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import spread_evenly
-from liver_completion_ros.geometry.compiled import compiled, f32, inlined
+from liver_completion_ros.geometry.compiled import arg_least, compiled, f32, inlined
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import unit
 from liver_completion_ros.registration.prior import Prior
@@ -140,4 +140,4 @@ def _best_hub(model: Model, point: np.ndarray, facing: np.ndarray, costs: np.nda
         hidden = max(f(-0.35) - columns[3, h] * fx - columns[4, h] * fy - columns[5, h] * fz, f(0))
         dx, dy, dz = columns[0, h] - x, columns[1, h] - y, columns[2, h] - z
         costs[h] = dx * dx + dy * dy + dz * dz + f(_HIDDEN_COST_MM2) * hidden * hidden
-    return model.hubs[np.argmin(costs)]
+    return model.hubs[arg_least(costs, 1)]

@@ -16,13 +16,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, inlined
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
+from liver_completion_ros.geometry.transforms import rigid
+from liver_completion_ros.registration.icp import advance
 from liver_completion_ros.registration.matching import Model, match
 from liver_completion_ros.registration.noise import LEAST_WHITE_MM, OUTLIER_DENSITY, RIPPLE, SMOOTH_ERROR, smooth_shapes
-from liver_completion_ros.registration.threads import run_ranges
+from liver_completion_ros.registration.threads import in_parallel
 
 _POSE_PRECISION = np.array([4.0, 4.0, 4.0, 1 / 50**2, 1 / 50**2, 1 / 50**2])  # all but flat: 0.5 rad and 50 mm
 _BROAD_MODES = 20
+_ROUNDING = 4e-6  # outweighs float32's error in the normal equations, so that they stay positive definite
 
 
 class Scales(NamedTuple):
@@ -45,10 +48,14 @@ class Effort(NamedTuple):
     modes: int
     smooth_shapes: int
     ripple_shapes: int
-    iterations: int
+    least_iterations: int
+    most_iterations: int
+    wary_mm: float  # the first steps allow this much noise, for a point that seems an outlier may only be misplaced
 
 
-ROUGH, FULL = Effort(110, _BROAD_MODES, 10, 0, 12), Effort(360, 80, 24, 56, 16)
+GLANCE = Effort(72, 12, 6, 0, 4, 4, 4.0)
+ROUGH = Effort(110, _BROAD_MODES, 10, 0, 4, 8, 2.0)
+FULL = Effort(360, 80, 24, 56, 4, 12, 2.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +74,11 @@ class Fit(Guess):
     inliers: np.ndarray  # the probability that each point is on the liver
     distances_mm: np.ndarray
 
+    @property
+    def residual_mm(self) -> float:
+        """The RMS distance of the points from the liver, outliers apart."""
+        return float(np.sqrt(self.inliers @ self.distances_mm**2 / (self.inliers.sum() + 1e-9)))
+
 
 def unfitted(T_preop_scan: np.ndarray) -> Guess:
     return Guess(T_preop_scan, np.zeros(0), Scales(1.0, 1.0, 1.0, 0.5, 4.0))
@@ -79,18 +91,17 @@ def refine(model: Model, points: np.ndarray, starts: Sequence[Guess], effort: Ef
     ripple = smooth_shapes(points, RIPPLE, effort.ripple_shapes) if effort.ripple_shapes else np.empty((len(points), 0))
     broad = min(modes, _BROAD_MODES)
     groups = np.repeat([-1, 0, 1, 2, 3], [6, broad, modes - broad, smooth.shape[1], ripple.shape[1]])
-    fits: dict[int, Fit] = {}
+    centre = points.mean(axis=0)
+    centred, smooth, ripple = points - centre, smooth.astype(f32), ripple.astype(f32)
+    T_scan_centred, T_centred_scan = rigid(np.eye(3), centre), rigid(np.eye(3), -centre)
 
-    def run(first: int, last: int) -> None:
-        for index in range(first, last):
-            start = starts[index]
-            T, a, scales = start.T_preop_scan.copy(), np.zeros(modes), np.array(start.scales)
-            a[: len(start.coefficients)] = start.coefficients[:modes]
-            details = _fit(model, points, smooth, ripple, groups, T, a, scales, effort.iterations, _SCALE_PRIORS)
-            fits[index] = Fit(T, a, Scales(*scales.tolist()), *details)
+    def fit(start: Guess) -> Fit:
+        T, a, scales = start.T_preop_scan @ T_scan_centred, np.zeros(modes), np.array(start.scales)
+        a[: len(start.coefficients)] = start.coefficients[:modes]
+        details = _fit(model, centred, smooth, ripple, groups, T, a, scales, effort)
+        return Fit(T @ T_centred_scan, a, Scales(*scales.tolist()), *details)
 
-    run_ranges(run, len(starts))
-    return [fits[index] for index in range(len(starts))]
+    return in_parallel(fit, starts)
 
 
 @compiled
@@ -103,75 +114,69 @@ def _fit(
     T: np.ndarray,
     a: np.ndarray,
     scales: np.ndarray,
-    iterations: int,
-    priors: np.ndarray,
+    effort: Effort,
 ) -> tuple[float, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Updates T, a and scales in place. The unknowns are ordered: turn, shift, a, smooth error, ripple."""
+    """For centred points. Updates T, a and scales. The unknowns are: turn, shift, a, smooth error, ripple."""
     count, size = len(points), len(groups)
     state, precision = np.zeros(size), np.empty(size)
     shape_end, smooth_end = 6 + len(a), 6 + len(a) + smooth.shape[1]
     feet, facing = np.full(count, -1), np.zeros(3)
-    placed, rows, weights = np.empty((count, 3)), np.empty((count, size)), np.empty(count)
+    placed, rows, weights = np.empty((count, 3)), np.empty((count, size), f32), np.empty(count)
     for k in range(len(a)):
         state[6 + k] = a[k]
-    _place(points, T, np.zeros(count), facing, placed)
+    _place(points, T, np.zeros(count, f32), facing, placed)
     _update_facing(match(model, placed, a, facing, feet, True)[1], facing)
     settled = False
-    for iteration in range(iterations + 1):
+    for iteration in range(effort.most_iterations + 1):
         # The smooth error lies along the line of sight. Along the normals it would round off the liver's creases
         # and ridges, and so let any patch fit anywhere.
-        errors, sight = smooth @ state[shape_end:smooth_end], facing.copy()
-        centre = _place(points, T, errors, sight, placed)
+        errors, sight = smooth @ state[shape_end:smooth_end].astype(f32), facing.copy()
+        _place(points, T, errors, sight, placed)
         distances, normals = match(model, placed, a, facing, feet, iteration % 4 == 0)
         _update_facing(normals, facing)
-        residuals = distances.copy()
-        # The first steps are wary of calling a point an outlier: it may only be far from its place.
-        white, log_evidence = max(scales[4], 4.0 * 0.7**iteration), 0.0
+        residuals, ripples = distances.astype(f32), state[smooth_end:].astype(f32)
+        white, log_evidence = max(scales[4], effort.wary_mm * 0.7**iteration), 0.0
         for i in range(count):
-            for m in range(ripple.shape[1]):
-                residuals[i] -= ripple[i, m] * state[smooth_end + m]
+            residuals[i] -= _dot(ripple[i], ripples)
             density = np.exp(-0.5 * (residuals[i] / white) ** 2) / (2.5066 * white)
             weights[i] = density / (density + OUTLIER_DENSITY)
             log_evidence += np.log(density + OUTLIER_DENSITY)
-            weight = np.sqrt(weights[i]) / white
+            weight = f32(np.sqrt(weights[i]) / white)
             residuals[i] *= weight
-            _shape_row(model, placed[i], centre, normals[i], feet[i], weight, rows[i, :shape_end])
-            slant = normals[i, 0] * sight[0] + normals[i, 1] * sight[1] + normals[i, 2] * sight[2]
+            _shape_row(model, placed[i], T[:3, 3], normals[i], feet[i], weight, rows[i, :shape_end])
+            slant = f32(_dot(normals[i], sight))
             distances[i] += slant * errors[i]
-            for m in range(smooth.shape[1]):
-                rows[i, shape_end + m] = -weight * slant * smooth[i, m]
-            for m in range(ripple.shape[1]):
-                rows[i, smooth_end + m] = -weight * ripple[i, m]
+            _scale(smooth[i], -weight * slant, rows[i, shape_end:])
+            _scale(ripple[i], -weight, rows[i, smooth_end:])
 
-        hessian, gradient = rows.T @ rows, rows.T @ residuals
+        hessian, gradient = (rows.T @ rows).astype(np.float64), rows.T @ residuals
         for k in range(size):
             precision[k] = _POSE_PRECISION[k] if k < 6 else scales[groups[k]] ** -2
-            hessian[k, k] += precision[k]
+            hessian[k, k] += precision[k] + _ROUNDING * hessian[k, k]
             gradient[k] += precision[k] * state[k]
             log_evidence += (np.log(precision[k]) - precision[k] * state[k] ** 2) / 2
         root, log_determinant = _inverse_root(hessian)
-        if settled or iteration == iterations:
+        if settled or iteration == effort.most_iterations:
             break
         step = -(root.T @ (root @ gradient))
-        settled = iteration >= 7 and -(step @ gradient) < 0.3
-        _advance(T, centre, step)
+        settled = iteration + 1 >= effort.least_iterations and -(step @ gradient) < 0.3
+        advance(T, step[3:6].astype(np.float64), step[:3].astype(np.float64), T)
         for k in range(6, size):
             state[k] += step[k]
         for k in range(len(a)):
             a[k] = state[6 + k]
-        _update_scales(scales, priors, groups, state, root, white * (residuals + rows @ step), weights.sum())
+        _update_scales(scales, groups, state, root, white * (residuals + rows @ step), weights.sum())
 
     log_evidence -= log_determinant / 2
     for group in range(4):
-        ratio = priors[group, 0] / scales[group]
-        log_evidence += priors[group, 1] * (np.log(ratio) + (1 - ratio**2) / 2)
-    return log_evidence, (root.T @ root)[:shape_end, :shape_end].copy(), feet, weights, distances
+        ratio = _SCALE_PRIORS[group, 0] / scales[group]
+        log_evidence += _SCALE_PRIORS[group, 1] * (np.log(ratio) + (1 - ratio**2) / 2)
+    return log_evidence, (root.T @ root)[:shape_end, :shape_end].astype(np.float64), feet, weights, distances
 
 
 @compiled
 def _update_scales(
     scales: np.ndarray,
-    priors: np.ndarray,
     groups: np.ndarray,
     state: np.ndarray,
     root: np.ndarray,
@@ -179,30 +184,27 @@ def _update_scales(
     inliers: float,
 ) -> None:
     """A variance is its group's sum of squares, over how many of its unknowns the points have fixed."""
-    fixed, squares = np.zeros(4), np.zeros(4)
+    fixed, squares, variances = np.zeros(4), np.zeros(4), np.zeros(len(state), f32)
+    for j in range(len(state)):
+        for k in range(j + 1):
+            variances[k] += root[j, k] * root[j, k]
     for k in range(6, len(state)):
-        variance = 0.0
-        for j in range(k, len(state)):
-            variance += root[j, k] ** 2
-        fixed[groups[k]] += 1 - variance / scales[groups[k]] ** 2
+        fixed[groups[k]] += 1 - variances[k] / scales[groups[k]] ** 2
         squares[groups[k]] += state[k] ** 2
     for group in range(4):
-        usual, weight, most = priors[group]
+        usual, weight, most = _SCALE_PRIORS[group]
         scales[group] = min(np.sqrt((squares[group] + weight * usual**2) / (fixed[group] + weight)), most)
     freedom = max(inliers - 6 - fixed.sum(), 0.0)
     scales[4] = max(np.sqrt((misfits @ misfits + 4) / (freedom + 4)), LEAST_WHITE_MM)
 
 
 @compiled
-def _place(points: np.ndarray, T: np.ndarray, errors: np.ndarray, sight: np.ndarray, placed: np.ndarray) -> np.ndarray:
-    """Fills `placed` with the points in the pre-operative frame, less their errors, and returns their centroid."""
-    centre = np.zeros(3)
+def _place(points: np.ndarray, T: np.ndarray, errors: np.ndarray, sight: np.ndarray, placed: np.ndarray) -> None:
+    """Fills `placed` with the points in the pre-operative frame, less their errors."""
     for i in range(len(points)):
         for axis in range(3):
             x = T[axis, 0] * points[i, 0] + T[axis, 1] * points[i, 1] + T[axis, 2] * points[i, 2] + T[axis, 3]
             placed[i, axis] = x - errors[i] * sight[axis]
-            centre[axis] += x / len(points)
-    return centre
 
 
 @compiled
@@ -221,44 +223,40 @@ def _shape_row(
 ) -> None:
     """How a point's weighted distance changes with the turn, the shift and the modes."""
     x, y, z = point[0] - centre[0], point[1] - centre[1], point[2] - centre[2]
-    nx, ny, nz = weight * normal[0], weight * normal[1], weight * normal[2]
+    nx, ny, nz = f32(weight * normal[0]), f32(weight * normal[1]), f32(weight * normal[2])
     row[0], row[1], row[2], row[3], row[4], row[5] = y * nz - z * ny, z * nx - x * nz, x * ny - y * nx, nx, ny, nz
-    modes = model.vertex_modes
-    for k in range(len(row) - 6):
-        row[6 + k] = -(nx * modes[foot, 0, k] + ny * modes[foot, 1, k] + nz * modes[foot, 2, k])
+    modes, rest = model.vertex_modes[foot], row[6:]
+    for k in range(len(rest)):
+        rest[k] = -(nx * modes[0, k] + ny * modes[1, k] + nz * modes[2, k])
+
+
+@inlined
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    """For vectors too short to be worth a call to BLAS."""
+    total = f32(0)
+    for k in range(len(a)):
+        total += a[k] * b[k]
+    return total
+
+
+@inlined
+def _scale(values: np.ndarray, factor: float, out: np.ndarray) -> None:
+    for k in range(len(values)):
+        out[k] = factor * values[k]
 
 
 @compiled
 def _inverse_root(hessian: np.ndarray) -> tuple[np.ndarray, float]:
     """The lower-triangular W with W'W = inverse(hessian), and ln det hessian."""
-    lower = np.linalg.cholesky(hessian)
-    root, log_determinant = np.eye(len(lower)), 0.0
+    lower = np.linalg.cholesky(hessian).astype(f32)
+    root, log_determinant = np.eye(len(lower), dtype=f32), 0.0
     for i in range(len(lower)):
         row = root[i]
         for k in range(i):
             factor, earlier = lower[i, k], root[k]
-            for j in range(k + 1):
+            for j in range(min((k | 15) + 1, len(row))):  # on into the zeros, to fill the last SIMD register
                 row[j] -= factor * earlier[j]
         for j in range(i + 1):
             row[j] /= lower[i, i]
         log_determinant += 2 * np.log(lower[i, i])
     return root, log_determinant
-
-
-@compiled
-def _advance(T: np.ndarray, centre: np.ndarray, step: np.ndarray) -> None:
-    """Turns the placed points about `centre` by Cayley's map, an exact rotation, and shifts them."""
-    x, y, z = step[0] / 2, step[1] / 2, step[2] / 2
-    scale = 2 / (1 + x * x + y * y + z * z)
-    for axis in range(3):
-        T[axis, 3] -= centre[axis]
-    for j in range(4):
-        a, b, c = T[0, j], T[1, j], T[2, j]
-        p, q, r = y * c - z * b, z * a - x * c, x * b - y * a
-        T[0, j], T[1, j], T[2, j] = (
-            a + scale * (p + y * r - z * q),
-            b + scale * (q + z * p - x * r),
-            c + scale * (r + x * q - y * p),
-        )
-    for axis in range(3):
-        T[axis, 3] += centre[axis] + step[3 + axis]

@@ -19,6 +19,7 @@ from liver_completion_ros.registration.inference import FIT_POINTS, Evidence, In
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.pygoicp import PyGoIcp
 from liver_completion_ros.registration.refinement import Guess, unfitted
+from liver_completion_ros.registration.threads import in_parallel
 from liver_completion_ros.registration.verdict import (
     Calibration,
     limits_for,
@@ -28,7 +29,7 @@ from liver_completion_ros.registration.verdict import (
 
 METHODS = ("best", "paper", "no-completion")
 SOLVERS = ("builtin", "pygoicp")
-SEEDED_POINTS, SEEDED_BUDGET = 128, 4_000_000
+SEEDED_POINTS, SEEDED_BUDGET = 128, 1_000_000
 _UNSEEDED_POINTS = 150
 
 
@@ -181,7 +182,8 @@ class Registrar:
 def draw_patches(points: np.ndarray) -> list[np.ndarray]:
     """The scan condensed: once, and from a dense scan three more times, to other points."""
     rng, redraws = np.random.default_rng(0), 3 if len(points) >= 3 * FIT_POINTS else 0
-    return [condense(each, FIT_POINTS) for each in (points, *(rng.permutation(points) for _ in range(redraws)))]
+    orders = [points, *(points[rng.permutation(len(points))] for _ in range(redraws))]
+    return in_parallel(lambda each: condense(each, FIT_POINTS), orders)
 
 
 @contextmanager

@@ -12,12 +12,12 @@ from itertools import product
 
 import numpy as np
 from scipy.linalg import cholesky
-from scipy.spatial import KDTree
 from scipy.special import logsumexp
 
-from liver_completion_ros.geometry.transforms import apply, invert
-from liver_completion_ros.registration.estimate import Estimate
+from liver_completion_ros.geometry.transforms import apply, unit
+from liver_completion_ros.registration.matching import Model
 from liver_completion_ros.registration.noise import SMOOTH_ERROR, smooth_shapes
+from liver_completion_ros.registration.refinement import Fit
 
 _POINTS = 250
 _GAPS_MM = np.array([0.0, 6.0, 8.0, 10.0, 13.0])
@@ -28,19 +28,17 @@ _POSE_SPREAD = np.repeat([50.0, 0.5], 3)  # mm and rad: all but flat
 _OUTLIER_MM = 6.0
 
 
-def log_odds_of_a_gap(estimate: Estimate, patch: np.ndarray) -> float:
-    """For evenly ordered points."""
-    shape, undeformed = estimate.shape, estimate.prior.surface.vertices
-    points = apply(invert(estimate.T_scan_preop), patch[:_POINTS])
-    distances, feet = KDTree(shape.vertices).query(points)
-    points, feet = points[distances < _OUTLIER_MM], feet[distances < _OUTLIER_MM]
+def log_odds_of_a_gap(model: Model, fit: Fit, patch: np.ndarray) -> float:
+    """For the evenly ordered points that were fitted."""
+    near = np.flatnonzero(np.abs(fit.distances_mm[:_POINTS]) < _OUTLIER_MM)
     # With such a residual the cut takes off the error's own tails, and what is left would seem to be a precise scan.
-    if len(points) < _POINTS / 4 or estimate.residual_mm > _OUTLIER_MM / 2:
+    if len(near) < _POINTS / 4 or fit.residual_mm > _OUTLIER_MM / 2:
         return 0.0
-    normals = shape.vertex_normals[feet]
-    heights = np.einsum("ij,ij->i", points - undeformed[feet], normals)
+    points, feet = apply(fit.T_preop_scan, patch[near]), fit.feet[near]
+    normals = unit(model.normals[feet] + model.normal_modes[feet] @ fit.coefficients)
+    heights = np.einsum("ij,ij->i", points - model.vertices[feet], normals)
     pose = np.hstack([normals, np.cross(points - points.mean(axis=0), normals)]) * _POSE_SPREAD
-    modes = np.einsum("ij,ijk->ik", normals, estimate.prior.modes_at(undeformed[feet]))
+    modes = np.einsum("ij,ijk->ik", normals, model.vertex_modes[feet])
     shapes = [pose, modes, smooth_shapes(points, SMOOTH_ERROR, 30)]
     choices = np.array(list(product(_DEFORMATIONS, _SMOOTH_MM, _WHITE_MM)))
     log_evidences = _log_evidences(heights, shapes, np.insert(choices[:, :2], 0, 1, axis=1), choices[:, 2])

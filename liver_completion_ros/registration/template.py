@@ -163,7 +163,8 @@ def _steadied(before: np.ndarray, after: np.ndarray, information: np.ndarray) ->
     parts = directions.T @ (_TO_MM * np.concatenate([after[:3, 3] - before[:3, 3], cayley]))
     significance = parts**2 * np.maximum(strengths, 0)
     steadied = np.eye(4)
-    advance(before, directions @ (parts * (significance + 1) / (significance + 10)) / _TO_MM, steadied)
+    step = directions @ (parts * (significance + 1) / (significance + 10)) / _TO_MM
+    advance(before, step[:3], step[3:], steadied)
     return steadied
 
 
@@ -253,7 +254,7 @@ def _fit(
                 total += weight
                 squares += weight * residual * residual
         moved_mm = solve_step(normal, 1e-4 * total + 0.1, LEVER_MM**2, factor, step)
-        advance(pose, step, pose)
+        advance(pose, step[:3], step[3:], pose)
         gain = -(step * normal[:, 6]).sum()  # the fall in the sum of squares that the step promises
         if gate == gates[-1] and (moved_mm < 0.02 or gain * total < 0.3 * squares):
             break

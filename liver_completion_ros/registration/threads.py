@@ -4,23 +4,26 @@ A plain thread pool over `nogil` kernels, because numba's own `parallel=True` ma
 it at once, as they do in the nodes. `NUMBA_NUM_THREADS` sets the count; the default is the cores that we may use.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import pairwise
+from typing import TypeVar
 
 import numba
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _POOL = ThreadPoolExecutor(thread_name_prefix="kernel")
 
 
-def run_ranges(kernel: Callable[..., None], count: int, *arguments: object, ranges_per_thread: int = 4) -> None:
+def run_ranges(kernel: Callable[..., None], count: int, *arguments: object) -> None:
     """Call `kernel(start, stop, *arguments)` on ranges that together cover `range(count)` once.
 
     The kernel writes item i's result into row i of an argument, so nothing depends on how the items were shared out.
     """
-    parts = min(count, THREADS * ranges_per_thread)
+    parts = min(count, 4 * THREADS)
     waiting = iter([(count * a // parts, count * b // parts) for a, b in pairwise(range(parts + 1))])
 
     def work() -> None:
@@ -32,6 +35,17 @@ def run_ranges(kernel: Callable[..., None], count: int, *arguments: object, rang
     for helper in helpers:
         if not helper.cancel():
             helper.result()
+
+
+def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """`map`, for a function that spends its time outside the GIL."""
+    results: dict[int, Result] = {}
+
+    def run(start: int, stop: int) -> None:
+        results.update((index, function(items[index])) for index in range(start, stop))
+
+    run_ranges(run, len(items))
+    return [results[index] for index in range(len(items))]
 
 
 @contextmanager
