@@ -79,6 +79,15 @@ def evaluate(
         raise InputError("--piece cuts its pieces from --scan, which is missing")
     if (viewpoint or units) and not (has_own or not_liver):
         raise InputError("--viewpoint and --units describe your own scans, and none is given")
+    if experiment:
+        from liver_completion_ros.evaluation.experiments.runner import as_text, run_experiments
+        from liver_completion_ros.evaluation.experiments.study import SIZES, Study
+
+        if size not in SIZES:
+            raise InputError(f"size {size!r}: choose from {', '.join(SIZES)}")
+        if out is None:
+            raise InputError("--experiment needs --out, a folder for its results and its unfinished work")
+        cases = SIZES[size].side_rows
     patient = load_bundle(bundle)
 
     simulated, own_cases, truth = SimulatedRows(patient, seed), cases or MEASURED_CASES, None
@@ -95,14 +104,7 @@ def evaluate(
         source = measured_rows.MeasuredScan(path, f"not-liver-{number}", patient, None, units, viewpoint)
         rows.append(source.hand_sized_pieces(own_cases))
 
-    if experiment:
-        from liver_completion_ros.evaluation.experiments.runner import as_text, run_experiments
-        from liver_completion_ros.evaluation.experiments.study import SIZES, Study
-
-        if size not in SIZES:
-            raise InputError(f"size {size!r}: choose from {', '.join(SIZES)}")
-        if out is None:
-            raise InputError("--experiment needs --out, a folder for its results and its unfinished work")
+    if experiment and out:
         study = Study(patient, SIZES[size], seed, device, solver, truth if surface else None, tuple(rows))
         for results in run_experiments(experiment, study, out, overwrite):
             typer.echo(accuracy_report.as_json(results) if as_json else as_text(results) + "\n")

@@ -39,7 +39,7 @@ class _Scores(NamedTuple):
 def run(study: Study, work: Workspace) -> Findings:
     size, simulated = study.size, SimulatedRows(study.bundle, study.seed)
     rows = [simulated.row(name, size.ablations) for name in _LIVER_ROWS]
-    rows += [*study.measured_rows, *(simulated.row(name, size.ablations // 2 + 1) for name in _OTHER_ROWS)]
+    rows += [*study.measured_rows, *(simulated.row(name, size.side_rows) for name in _OTHER_ROWS)]
     limits = _calibrations(study, work)
     places = [(row, index) for row in rows for index in range(row.cases)]
     found = work.gathered("testing", len(places), _tests, study, places, chunk=_CHUNK)

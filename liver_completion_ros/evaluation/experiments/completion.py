@@ -137,7 +137,9 @@ def _tables(study: Study, cases: dict[str, Arrays]) -> list[Table]:
             heading: rank_sum_p(*(np.nan_to_num(scores[key], nan=np.inf) for scores in pair))
             for key, (heading, _) in _COLUMNS.items()
         }
-        tests.append({"train/test": setting, "networks": "both" + suffix, **p_values})
+        tests.append(
+            {"train/test": setting, "networks": " and ".join(name + suffix for name in _ARCHITECTURES), **p_values}
+        )
     size = study.size
     note = (
         f"Simulated. Mean ± standard deviation over {size.completions} unseen deformations, five views each."

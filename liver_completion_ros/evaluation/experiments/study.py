@@ -30,7 +30,8 @@ class Size:
     registrations: int = 100  # test deformations, each seen from one viewpoint
     draws: int = 4  # of points, for each of a phantom's viewpoints
     calibrations: int = 240  # held-out scans that calibrate each variant of the ablation
-    ablations: int = 100  # cases in each of its simulated rows
+    ablations: int = 100  # cases in each of its two main rows
+    side_rows: int = 40  # cases in each of its other rows: measured scans, and what is not this liver
 
 
 _CPU, _PAPER, _SMOKE = (Design(PRESETS[name].network, PRESETS[name].training) for name in ("cpu", "paper", "smoke"))
@@ -53,6 +54,7 @@ SIZES = {
         draws=20,
         calibrations=330,
         ablations=497,
+        side_rows=200,
     ),
     "smoke": Size(
         {" + matcher": Design(_SMOKE.network, replace(_SMOKE.training, steps=10))},
@@ -64,6 +66,7 @@ SIZES = {
         draws=1,
         calibrations=4,
         ablations=1,
+        side_rows=1,
     ),
 }
 
