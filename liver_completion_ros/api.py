@@ -22,7 +22,7 @@ File = Path | str
 
 def inspect(model: File, label: str | int | None = None) -> dict[str, Any]:
     """A model's volume, extent, repairs and warnings, as `inspect --json` prints them."""
-    from liver_completion_ros.evaluation.inspection import summarise
+    from liver_completion_ros.evaluation.reports.inspection import summarise
     from liver_completion_ros.patient.model import load_anatomy
 
     return summarise(load_anatomy(model, label))
@@ -59,7 +59,7 @@ def prepare(
     _refuse(model, inspection.doubts, ignore_warnings)
 
     from liver_completion_ros.completion.device import choose_device
-    from liver_completion_ros.evaluation.patient_report import write_patient_report
+    from liver_completion_ros.evaluation.reports.patient import write_patient_report
     from liver_completion_ros.preparation.presets import PRESETS
     from liver_completion_ros.preparation.stages import make_bundle
 

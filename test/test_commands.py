@@ -14,7 +14,7 @@ import pytest
 
 from liver_completion_ros import api
 from liver_completion_ros.cli.main import main
-from liver_completion_ros.geometry.repair import simplify
+from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.transforms import apply, mean_distance, random_rigid
 from liver_completion_ros.patient.bundle import load_bundle
 from liver_completion_ros.patient.export import ply_bytes

@@ -7,13 +7,13 @@ import pytest
 from scipy.spatial import ConvexHull
 
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
-from liver_completion_ros.evaluation.accuracy_report import as_json, as_text
 from liver_completion_ros.evaluation.baselines import BASELINES
 from liver_completion_ros.evaluation.measured_rows import point_areas_mm2
 from liver_completion_ros.evaluation.outcomes import our_method, rigid_method
+from liver_completion_ros.evaluation.reports.accuracy import as_json, as_text
+from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
-from liver_completion_ros.evaluation.tables import Table
 from liver_completion_ros.evaluation.tetrahedra import POISSON_RATIO, TetrahedralLiver
 from liver_completion_ros.evaluation.trials import Row, Trial, Truth
 from liver_completion_ros.geometry.raycasting import Scene

@@ -50,8 +50,8 @@ def test_only_the_nodes_import_ros():
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        (["pipeline", "completion.training"], {"open3d", "vtkmodules", "rclpy"}),
-        (["registration.registrar", "live.follower", "cli.main"], {"torch", "open3d", "vtkmodules", "rclpy"}),
+        (["completion.completer", "completion.training"], {"open3d", "vtkmodules", "rclpy"}),
+        (["pipeline", "live.follower", "cli.main"], {"torch", "open3d", "vtkmodules", "rclpy"}),
     ],
 )
 def test_the_core_needs_no_heavy_library_that_it_does_not_use(modules, absent):

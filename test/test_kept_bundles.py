@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from liver_completion_ros.api import Patient
-from liver_completion_ros.evaluation.patient_report import write_patient_report
+from liver_completion_ros.evaluation.reports.patient import write_patient_report
 from liver_completion_ros.geometry.transforms import apply, mean_distance, random_rigid
 from liver_completion_ros.patient.bundle import FORMAT_VERSION
 

@@ -18,8 +18,8 @@ from patient_files import CENTRE, VOLUME_ML, ellipsoid, write_mesh
 from typer.testing import CliRunner
 
 from liver_completion_ros.cli.inspect import inspect
-from liver_completion_ros.evaluation.patient_report import write_patient_report
-from liver_completion_ros.evaluation.scaling import measure_scaling
+from liver_completion_ros.evaluation.benchmarks.scaling import measure_scaling
+from liver_completion_ros.evaluation.reports.patient import write_patient_report
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks

@@ -5,14 +5,20 @@ import pytest
 
 from liver_completion_ros.geometry.clouds import Completion, condense
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid
-from liver_completion_ros.registration.calibration import COVERAGE, Trial, calibrate, conformal_scale
+from liver_completion_ros.pipeline import register_patch
+from liver_completion_ros.registration.calibration import COVERAGE, HeldOutFit, calibrate, conformal_scale
 from liver_completion_ros.registration.estimate import Estimate
+from liver_completion_ros.registration.patch import Patch
 from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
 from liver_completion_ros.registration.verdict import doubtful_fit, limits_for, too_uncertain
 from liver_completion_ros.simulation.cases import VIEWS, simulated_case
 from liver_completion_ros.simulation.deformations import SURGERY_LOADS, deform
 from liver_completion_ros.simulation.impostors import IMPOSTORS, impostor_view, stranger_view
 from liver_completion_ros.simulation.views import smooth_noise
+
+
+def uncropped(registrar, points, completion):
+    return register_patch(registrar, Patch(points), completion)
 
 
 @pytest.fixture(scope="module")
@@ -118,9 +124,9 @@ def test_smooth_things_that_are_no_liver_are_refused(pipeline, kind):
 def test_other_livers_are_refused_but_for_a_few_that_match_by_chance(pipeline, demo_body):
     rng = np.random.default_rng(1)
     views = [stranger_view(demo_body, index, rng) for index in range(16) if index % 4]
+    completions = [pipeline.completer.complete(view.points, mesh=False) for view in views]
     assert (
-        sum(pipeline.registrar.register(v.points, pipeline.completer.complete(v.points, False)).accepted for v in views)
-        <= 2
+        sum(uncropped(pipeline.registrar, v.points, c).accepted for v, c in zip(views, completions, strict=True)) <= 2
     )
 
 
@@ -145,7 +151,7 @@ def test_a_spoilt_scan_is_refused_with_its_cause(pipeline, front, spoil, words):
 
 def test_a_clump_of_far_points_changes_nothing(pipeline, front, demo_body):
     clump = np.random.default_rng(0).normal(1e7, 2, (40, 3))
-    estimate = pipeline.registrar.register(np.vstack([front, clump]), None).estimate
+    estimate = uncropped(pipeline.registrar, np.vstack([front, clump]), None).estimate
     assert mean_distance(estimate.move(demo_body.interior), demo_body.interior) < 1.5
 
 
@@ -153,7 +159,7 @@ def test_a_wrong_completion_cannot_move_the_pose(pipeline, front, demo_body):
     preop = condense(demo_body.surface.vertices, 500)
     for shift_mm in (25.0, 100.0):
         wrong = Completion(apply(rigid(np.eye(3), [shift_mm, 0, 0]), preop), preop)
-        estimate = pipeline.registrar.register(front, wrong).estimate
+        estimate = uncropped(pipeline.registrar, front, wrong).estimate
         assert mean_distance(estimate.move(demo_body.interior), demo_body.interior) < 1.0
 
 
@@ -186,7 +192,7 @@ def test_a_poor_scan_is_accepted_only_if_everything_else_bears_it_out(pipeline, 
 
 def test_a_stranger_whose_rival_wins_leaves_the_calibration_whole(registered):
     good = registered.evidence
-    trials = [Trial(replace(good, over_rival=100.0 + k), np.ones(5), np.ones(5)) for k in range(20)]
+    trials = [HeldOutFit(replace(good, over_rival=100.0 + k), np.ones(5), np.ones(5)) for k in range(20)]
     strangers = [replace(good, over_rival=odds, noise_mm=5.0) for odds in (-1000.0, -11.0, 5.0, 20.0)]
     limits = calibrate(trials, strangers, trials)
     assert doubtful_fit(trials[-1].evidence, limits) == ""
@@ -204,7 +210,7 @@ def test_loose_bounds_are_refused(pipeline, demo_bundle, front, registered):
     assert "slide" in too_uncertain(np.array([25.0]), np.empty(0), limits, 99.0)
     assert too_uncertain(np.array([np.nan]), np.empty(0), limits, 99.0)
     widest = registered.estimate.error_bound_mm(demo_bundle.anatomy.landmarks.points).max()
-    result = Registrar(demo_bundle, RegistrationOptions(max_error_bound_mm=0.8 * widest)).register(front, None)
+    result = uncropped(Registrar(demo_bundle, RegistrationOptions(max_error_bound_mm=0.8 * widest)), front, None)
     assert not result.accepted and "max_error_bound_mm" in result.reason
 
 
@@ -212,7 +218,7 @@ def test_loose_bounds_are_refused(pipeline, demo_bundle, front, registered):
 def test_the_published_methods_give_go_icps_rigid_pose(pipeline, demo_bundle, front, demo_body, method):
     T, inside = random_rigid(np.random.default_rng(2)), demo_body.interior
     registrar, scan = Registrar(demo_bundle, RegistrationOptions(method)), apply(T, front)
-    result = registrar.register(scan, pipeline.completer.complete(scan))
+    result = uncropped(registrar, scan, pipeline.completer.complete(scan))
 
     np.testing.assert_allclose(result.T_unchecked, invert(result.search.T_preop_scan))
     errors = np.linalg.norm(apply(result.T_unchecked, inside) - apply(T, inside), axis=1)
@@ -223,8 +229,8 @@ def test_the_published_methods_give_go_icps_rigid_pose(pipeline, demo_bundle, fr
 
 def test_a_wrong_pose_from_the_papers_method_is_refused_but_kept_for_scoring(demo_bundle, front, demo_body):
     preop = condense(demo_body.surface.vertices, 500)
-    result = Registrar(demo_bundle, RegistrationOptions("paper")).register(
-        front, Completion(np.add(preop, [40, 0, 0]), preop)
+    result = uncropped(
+        Registrar(demo_bundle, RegistrationOptions("paper")), front, Completion(np.add(preop, [40, 0, 0]), preop)
     )
     assert not result.accepted
     np.testing.assert_allclose(result.T_unchecked[:3, 3], [40, 0, 0], atol=2)

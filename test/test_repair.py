@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from patient_files import CENTRE, RADII, ellipsoid, together
 
-from liver_completion_ros.geometry.repair import make_closed, make_solid, simplify
+from liver_completion_ros.geometry.repair import make_closed, make_solid
+from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.topology import count_uses, orient
 

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.cli.main import main
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.evaluation.tracking_benchmark import benchmark_tracking
+from liver_completion_ros.evaluation.benchmarks.tracking import benchmark_tracking
 from liver_completion_ros.geometry.transforms import apply, mean_distance, rigid
 from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.player import Player

@@ -7,7 +7,7 @@ from scipy.optimize import fsolve
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.geometry.raycasting import Scene, build_distance_field
-from liver_completion_ros.geometry.repair import simplify
+from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import fit_rigid, unit
 from liver_completion_ros.geometry.warp import Grid, Warp

@@ -38,6 +38,14 @@ class RigidEstimate:
         return np.full(len(points), BOUND_MM)
 
 
+@pytest.fixture(autouse=True)
+def gullible_search(monkeypatch):
+    def accept(rig, patch, completion):
+        return SimpleNamespace(accepted=True, reason="", estimate=rig.claim)
+
+    monkeypatch.setattr("liver_completion_ros.live.search.register_patch", accept)
+
+
 class Rig:
     """A follower, its gullible search and a clock."""
 
@@ -45,9 +53,6 @@ class Rig:
         self.bundle, self.shape, self.options = bundle, shape, SimpleNamespace(max_error_bound_mm=15.0, method="best")
         self.follower = Follower(self, TrackingSettings())
         self.now_s, self.period_s, self.landmarks = 100.0, 1 / rate_hz, bundle.anatomy.landmarks.points
-
-    def register(self, points, completion, viewpoint=None):
-        return SimpleNamespace(accepted=True, reason="", estimate=self.claim)
 
     def show(self, xyz_m, T_fixed_camera=None, stamp_ns=None):
         self.now_s += self.period_s

@@ -12,7 +12,7 @@ import typer
 from liver_completion_ros.errors import InputError
 
 if TYPE_CHECKING:
-    from liver_completion_ros.evaluation.tables import Table
+    from liver_completion_ros.evaluation.reports.tables import Table
 
 PARTS = ("stages", "goicp", "first-pose", "mise", "threads", "tracking", "tracking-peers", "scaling", "nodes", "soak")
 DEFAULT_PARTS = ("stages", "tracking")
@@ -38,7 +38,7 @@ def benchmark(
         raise InputError(f"part {unknown[0]!r}: choose among {', '.join(PARTS)} and all")
     names = [name for name in PARTS if name in asked or ("all" in asked and name != "soak")]
 
-    from liver_completion_ros.evaluation.benchmarks import Benchmarks
+    from liver_completion_ros.evaluation.benchmarks.suite import Benchmarks
     from liver_completion_ros.patient.bundle import demo_bundle_path, load_bundle
     from liver_completion_ros.registration.threads import THREADS
 
@@ -64,7 +64,7 @@ def benchmark(
 
 
 def _through_the_nodes(name: str, bundle: Path, seconds: float, minutes: float, device: str) -> "Table":
-    from liver_completion_ros.evaluation.tables import Table
+    from liver_completion_ros.evaluation.reports.tables import Table
 
     title = "Soak test of the nodes" if name == "soak" else "Through both nodes, over DDS"
     if find_spec("rclpy") is None:

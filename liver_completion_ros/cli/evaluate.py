@@ -62,8 +62,9 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure accuracy, refusals and error bounds: on unseen simulations, or on your own scans with fiducials."""
-    from liver_completion_ros.evaluation import accuracy_report, measured_rows
+    from liver_completion_ros.evaluation import measured_rows
     from liver_completion_ros.evaluation.evaluator import Evaluator
+    from liver_completion_ros.evaluation.reports import accuracy as accuracy_report
     from liver_completion_ros.evaluation.simulated_rows import ROW_NAMES, SimulatedRows
     from liver_completion_ros.patient.bundle import load_bundle
 

@@ -34,8 +34,8 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show what a model or a bundle holds, what was repaired, and what looks like a mistake."""
-    from liver_completion_ros.evaluation.inspection import draw_anatomy, inspection_of, summarise
-    from liver_completion_ros.evaluation.patient_report import write_patient_report
+    from liver_completion_ros.evaluation.reports.inspection import draw_anatomy, inspection_of, summarise
+    from liver_completion_ros.evaluation.reports.patient import write_patient_report
     from liver_completion_ros.patient.bundle import is_bundle, load_bundle
     from liver_completion_ros.patient.model import load_anatomy, parse_structures
 

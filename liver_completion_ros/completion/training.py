@@ -98,7 +98,7 @@ class Trainer:
         (occupancy + settings.position_weight * (position_mm + matching_mm)).backward()
         pace = 1.0
         if settings.anneal:
-            nn.utils.clip_grad_norm_(self.network.parameters(), 1.0, foreach=True)
+            nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
             pace = min((step + 1) / 50, 1.0, (1 - step / settings.steps) / 0.7)
         for optimiser, rate in self._optimisers:
             optimiser.param_groups[0]["lr"] = pace * rate

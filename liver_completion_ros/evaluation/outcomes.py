@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from liver_completion_ros.evaluation.trials import Trial, Truth
 from liver_completion_ros.geometry.transforms import apply, mean_distance
-
-if TYPE_CHECKING:
-    from liver_completion_ros.pipeline import Pipeline
+from liver_completion_ros.pipeline import Pipeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +29,7 @@ class Outcome:
 Method = Callable[[Trial], Outcome]
 
 
-def our_method(pipeline: "Pipeline") -> Method:
+def our_method(pipeline: Pipeline) -> Method:
     def run(trial: Trial) -> Outcome:
         started = perf_counter()
         result = pipeline.register(trial.points, trial.viewpoint, trial.truth.targets_preop if trial.truth else None)

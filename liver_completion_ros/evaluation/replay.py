@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.evaluation.replay_report import Record, replay_report
+from liver_completion_ros.evaluation.reports.replay import Record, replay_report
 from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import CropSettings, LiveSettings

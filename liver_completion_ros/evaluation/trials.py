@@ -15,9 +15,9 @@ class Truth:
     targets: np.ndarray  # where they are in the scan's frame
     surface: Surface | None = None  # the whole deformed liver, in the scan's frame
 
-    def turned(self, direction_preop: np.ndarray) -> np.ndarray:
-        """Where a direction of the CT points now."""
-        return fit_rigid(self.targets_preop, self.targets)[:3, :3] @ direction_preop
+    def turned(self, directions_preop: np.ndarray) -> np.ndarray:
+        """Where a direction of the CT, or each column of a matrix of them, points now."""
+        return fit_rigid(self.targets_preop, self.targets)[:3, :3] @ directions_preop
 
 
 @dataclass(frozen=True, eq=False)

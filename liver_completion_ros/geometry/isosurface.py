@@ -4,6 +4,7 @@ import numpy as np
 from skimage.measure import marching_cubes
 
 from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.masks import bounding_box
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import unit
 
@@ -14,8 +15,7 @@ def isosurface(values: np.ndarray, origin: np.ndarray, spacing: float) -> Surfac
     if not inside.any():
         return Surface(np.empty((0, 3)), np.empty((0, 3), int))
     # Marching cubes visits every cell, so it gets only the solid's box. The padding closes a solid at the border.
-    spans = (np.flatnonzero(inside.any(axis=others)) for others in ((1, 2), (0, 2), (0, 1)))
-    box = tuple(slice(max(span[0] - 1, 0), span[-1] + 2) for span in spans)
+    box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in bounding_box(inside))
     vertices, faces, _, _ = marching_cubes(np.pad(values[box], 1, constant_values=np.abs(values[box]).max()), 0.0)
     return Surface(origin + spacing * (vertices.astype(float) + [side.start - 1 for side in box]), faces.astype(int))
 

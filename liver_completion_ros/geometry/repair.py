@@ -4,13 +4,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import ndimage
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
 from liver_completion_ros.geometry import masks
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.topology import count_uses, edge_ends, orient
+from liver_completion_ros.geometry.topology import (
+    compact,
+    components,
+    count_uses,
+    edge_ends,
+    first_of_each,
+    group_rows,
+    orient,
+    proper,
+)
 from liver_completion_ros.geometry.transforms import rigid
 
 SPECK_SHARE = 0.005  # of the volume: a smaller piece is dropped without a look at where it lies
@@ -40,7 +47,7 @@ class _Shells:
     hole_areas: np.ndarray
 
     def only(self, shells: np.ndarray | int) -> Surface:
-        return _compact(self.surface.vertices, self.surface.faces[np.isin(self.shell_of_face, shells)])
+        return compact(self.surface.vertices, self.surface.faces[np.isin(self.shell_of_face, shells)])
 
 
 def make_closed(surface: Surface) -> Repair:
@@ -79,44 +86,29 @@ def make_solid(surface: Surface) -> Repair:
     return repair
 
 
-def simplify(surface: Surface, max_triangles: int) -> Surface:
-    """Merge the vertices in each cell of a grid. It takes linear time, and a closed surface stays closed."""
-    cell = np.sqrt(4 * surface.rough_area_mm2 / max_triangles)
-    while len(surface.faces) > max_triangles:
-        groups = _group_rows(((surface.vertices - surface.vertices.min(axis=0)) / cell).astype(np.int64))
-        centres = np.column_stack([np.bincount(groups, axis) for axis in surface.vertices.T])
-        faces = _proper(groups[surface.faces])
-        twins = _group_rows(np.sort(faces, axis=1))
-        # Triangles that fell back to back enclose nothing: keep only those that outnumber their opposites.
-        signs = np.sign((faces - np.roll(faces, 1, axis=1)).astype(float).prod(axis=1))
-        faces = faces[np.bincount(twins, signs)[twins] != 0]
-        surface, cell = _compact(centres / np.bincount(groups)[:, None], faces), 1.3 * cell
-    return surface
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _tidy(surface: Surface) -> tuple[Surface, list[str]]:
     """Join the vertices that coincide, and drop triangles that repeat or have collapsed."""
-    surface = _compact(surface.vertices, surface.faces)
-    vertices, groups = surface.vertices, _group_rows(surface.vertices)
-    representative = _first_of_each(groups)[groups]
+    surface = compact(surface.vertices, surface.faces)
+    vertices, groups = surface.vertices, group_rows(surface.vertices)
+    representative = first_of_each(groups)[groups]
     faces, done = representative[surface.faces], []
 
     on_rim = np.unique(edge_ends(faces, np.flatnonzero(count_uses(faces, len(vertices)) == 1)))
     close = cKDTree(vertices[on_rim]).query_pairs(2e-5 * np.sqrt(surface.rough_area_mm2), output_type="ndarray")
     if len(close):
-        groups = _components(on_rim[close], len(vertices))
-        faces = _first_of_each(groups)[groups][faces]
+        groups = components(on_rim[close], len(vertices))
+        faces = first_of_each(groups)[groups][faces]
         done.append("stitched cracks between triangles")
 
-    faces = _proper(faces)
-    faces = faces[np.sort(_first_of_each(_group_rows(np.sort(faces, axis=1))))]
+    faces = proper(faces)
+    faces = faces[np.sort(first_of_each(group_rows(np.sort(faces, axis=1))))]
     if len(faces) < len(surface.faces):
         done.append(f"removed {counted(len(surface.faces) - len(faces), 'repeated or collapsed triangle')}")
-    return _compact(vertices, faces), done
+    return compact(vertices, faces), done
 
 
 def _close_pieces(surface: Surface) -> _Shells:
@@ -156,7 +148,7 @@ def _caps(vertices: np.ndarray, edges: np.ndarray, piece: np.ndarray) -> tuple[n
     rims = np.repeat(np.column_stack(np.divmod(keys, len(nodes))), np.abs(surplus), axis=0)
     rims = np.where(np.repeat(surplus > 0, np.abs(surplus))[:, None], rims[:, ::-1], rims)
 
-    _, first, hole = np.unique(_components(rims, len(nodes))[rims[:, 0]], return_index=True, return_inverse=True)
+    _, first, hole = np.unique(components(rims, len(nodes))[rims[:, 0]], return_index=True, return_inverse=True)
     piece_of_rim, rims = np.divmod(nodes[rims], len(vertices))
     sums = np.column_stack([np.bincount(hole, axis) for axis in vertices[rims[:, 0]].T])
     return (
@@ -196,7 +188,7 @@ def _sort_out(shells: _Shells, by_size: np.ndarray) -> tuple[list[int], list[int
     within = np.array([scene.contains(samples) for scene in scenes])  # [i, j, k]: is j's sample k within i?
     is_inner = np.triu(within.mean(axis=2) > 0.98, 1).any(axis=0)
     meet = (within | np.array([scene.distance(samples) < gap for scene in scenes])).any(axis=2)
-    body = _components(np.argwhere(meet), len(surfaces))
+    body = components(np.argwhere(meet), len(surfaces))
     joined = body == body[0]
     return list(by_size[joined & ~is_inner]), list(by_size[is_inner]), list(by_size[~joined & ~is_inner])
 
@@ -230,33 +222,3 @@ def _union(surfaces: list[Surface]) -> Surface:
 def _edge_keys(edges: np.ndarray, vertex_count: int) -> np.ndarray:
     """One number for an edge, the same in both directions."""
     return np.minimum(edges[:, 0], edges[:, 1]) * vertex_count + np.maximum(edges[:, 0], edges[:, 1])
-
-
-def _proper(faces: np.ndarray) -> np.ndarray:
-    return faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)]
-
-
-def _components(links: np.ndarray, count: int) -> np.ndarray:
-    graph = coo_matrix((np.ones(len(links), bool), (links[:, 0], links[:, 1])), (count, count))
-    return connected_components(graph, directed=False)[1]
-
-
-def _group_rows(rows: np.ndarray) -> np.ndarray:
-    """A number for each row that equal rows share. Several times faster than `np.unique` along an axis."""
-    is_small = rows.dtype.kind == "i" and len(rows) and rows.max() < 1 << 21  # three fit in one number
-    order = np.argsort(rows @ [1 << 42, 1 << 21, 1]) if is_small else np.lexsort(rows.T)
-    groups = np.zeros(len(rows), np.int64)
-    groups[order[1:]] = np.cumsum(np.diff(rows[order], axis=0).any(axis=1))
-    return groups
-
-
-def _first_of_each(groups: np.ndarray) -> np.ndarray:
-    first = np.full(groups.max(initial=-1) + 1, len(groups))
-    np.minimum.at(first, groups, np.arange(len(groups)))
-    return first
-
-
-def _compact(vertices: np.ndarray, faces: np.ndarray) -> Surface:
-    used = np.zeros(len(vertices), bool)
-    used[faces] = True
-    return Surface(vertices[used], (np.cumsum(used) - 1)[faces])

@@ -1,11 +1,14 @@
-"""How triangles hang together, in time and memory that grow as their number does.
+"""How triangles, and other things with links, hang together.
 
 Edge 3 f + k runs from corner k of face f to its next corner.
 """
 
 import numpy as np
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
 
 from liver_completion_ros.geometry.compiled import compiled
+from liver_completion_ros.geometry.surface import Surface
 
 
 def edge_ends(faces: np.ndarray, edges: np.ndarray) -> np.ndarray:
@@ -27,6 +30,39 @@ def orient(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray
     faces = np.ascontiguousarray(faces, np.int64)
     uses, mates = _pair_edges(faces, vertex_count)
     return *_flood(faces, uses, mates), uses
+
+
+def proper(faces: np.ndarray) -> np.ndarray:
+    """Those with three different corners."""
+    return faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)]
+
+
+def components(links: np.ndarray, count: int) -> np.ndarray:
+    """A number for each of `count` nodes, shared by those that the (n, 2) `links` connect."""
+    graph = coo_matrix((np.ones(len(links), bool), (links[:, 0], links[:, 1])), (count, count))
+    return connected_components(graph, directed=False)[1]
+
+
+def group_rows(rows: np.ndarray) -> np.ndarray:
+    """A number for each row that equal rows share. Several times faster than `np.unique` along an axis."""
+    is_small = rows.dtype.kind == "i" and len(rows) and rows.max() < 1 << 21  # three fit in one number
+    order = np.argsort(rows @ [1 << 42, 1 << 21, 1]) if is_small else np.lexsort(rows.T)
+    groups = np.zeros(len(rows), np.int64)
+    groups[order[1:]] = np.cumsum(np.diff(rows[order], axis=0).any(axis=1))
+    return groups
+
+
+def first_of_each(groups: np.ndarray) -> np.ndarray:
+    first = np.full(groups.max(initial=-1) + 1, len(groups))
+    np.minimum.at(first, groups, np.arange(len(groups)))
+    return first
+
+
+def compact(vertices: np.ndarray, faces: np.ndarray) -> Surface:
+    """Without the vertices that no face uses."""
+    used = np.zeros(len(vertices), bool)
+    used[faces] = True
+    return Surface(vertices[used], (np.cumsum(used) - 1)[faces])
 
 
 @compiled

@@ -1,9 +1,5 @@
 """Both nodes' work on one thread and on the recording's clock, so that the same clouds always give the same poses."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from liver_completion_ros.live.follower import Follower
@@ -11,9 +7,7 @@ from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.proposal import propose
 from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.live.tracker import Pose
-
-if TYPE_CHECKING:
-    from liver_completion_ros.pipeline import Pipeline
+from liver_completion_ros.pipeline import Pipeline
 
 
 class Player:

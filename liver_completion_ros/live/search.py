@@ -9,7 +9,9 @@ from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.tracker import Tracker, is_segmented
+from liver_completion_ros.pipeline import register_patch
 from liver_completion_ros.registration.candidates import explained_points, find_candidates
+from liver_completion_ros.registration.patch import Patch
 from liver_completion_ros.registration.registrar import Registrar
 
 
@@ -44,7 +46,7 @@ class Search:
 
     def _register(self, candidate: np.ndarray, completion: Completion | None) -> "Outcome":
         viewpoint = None if is_segmented(candidate, self.frame.points) else self.frame.viewpoint
-        result = self.registrar.register(candidate, completion, viewpoint=viewpoint)
+        result = register_patch(self.registrar, Patch(candidate, viewpoint), completion)
         if not result.accepted or result.estimate is None:
             return Outcome(self, None, result.reason)
         landmarks = self.registrar.bundle.anatomy.landmarks.points

@@ -6,6 +6,7 @@ from itertools import cycle
 
 import numpy as np
 
+from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import rigid
 from liver_completion_ros.messages.cdr import MM_PER_M, NS_PER_S, Header, Writer
@@ -70,22 +71,8 @@ def marker_array_bytes(header: Header, markers: Sequence[Marker], lifetime_s: fl
 
 
 def coarse(surface: Surface, max_triangles: int = MAX_TRIANGLES) -> Surface:
-    """The surface with the vertices in each cell of a grid merged, until it is small enough to send.
-
-    Open3D decimates better, but would cost each node seconds and hundreds of MB to import.
-    """
-    if len(surface.faces) <= max_triangles:
-        return surface
-    cell_mm = np.sqrt(2 * surface.area_mm2 / max_triangles)
-    while True:
-        cells = ((surface.vertices - surface.vertices.min(axis=0)) // cell_mm).astype(np.int64)
-        _, merged = np.unique(np.ravel_multi_index(tuple(cells.T), cells.max(axis=0) + 1), return_inverse=True)
-        faces = merged[surface.faces]
-        faces = faces[(faces != np.roll(faces, 1, axis=1)).all(axis=1)]
-        if len(faces) <= max_triangles:
-            sums = np.column_stack([np.bincount(merged, axis) for axis in surface.vertices.T])
-            return Surface(sums / np.bincount(merged)[:, None], faces)
-        cell_mm *= 1.03 * np.sqrt(len(faces) / max_triangles)
+    """Small enough to send."""
+    return simplify(surface, max_triangles)
 
 
 def _surface_marker(namespace: str, surface: Surface, colour: Colour) -> Marker:

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.geometry.repair import Repair, make_closed, make_solid, simplify
+from liver_completion_ros.geometry.repair import Repair, make_closed, make_solid
+from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 from liver_completion_ros.patient.doubts import landmark_doubts, size_doubts, structure_doubts
 from liver_completion_ros.patient.images import read_segmentation

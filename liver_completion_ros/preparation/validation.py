@@ -9,11 +9,13 @@ from liver_completion_ros.completion.completer import Completer
 from liver_completion_ros.geometry.transforms import unit
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import Bundle
+from liver_completion_ros.pipeline import find
 from liver_completion_ros.preparation.presets import Preset
 from liver_completion_ros.preparation.workspace import Arrays
-from liver_completion_ros.registration.calibration import Trial, calibrate
+from liver_completion_ros.registration.calibration import HeldOutFit, calibrate
 from liver_completion_ros.registration.inference import DISTANT_MM, Evidence
-from liver_completion_ros.registration.registrar import Finding, Registrar, RegistrationOptions, draw_patches
+from liver_completion_ros.registration.patch import Patch
+from liver_completion_ros.registration.registrar import Finding, Registrar, RegistrationOptions
 from liver_completion_ros.registration.verdict import Calibration, limits_for, refusal
 from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.cases import VIEWS, Case, simulated_case
@@ -71,7 +73,9 @@ def calibrate_and_validate(anatomy: Anatomy, scans: Arrays, strangers: Arrays) -
     names, count = named_targets(anatomy)[0], len(scans["evidence"])
     named, landmarks = len(names), len(anatomy.landmarks.names)
     errors, raw_bounds = scans["errors_mm"], scans["raw_bounds_mm"]
-    trials = [Trial(Evidence(*scans["evidence"][i]), errors[i, named:], raw_bounds[i, named:]) for i in range(count)]
+    trials = [
+        HeldOutFit(Evidence(*scans["evidence"][i]), errors[i, named:], raw_bounds[i, named:]) for i in range(count)
+    ]
     limits = calibrate(
         trials[: count // 3], [Evidence(*row) for row in strangers["evidence"]], trials[count // 3 : 2 * count // 3]
     )
@@ -136,4 +140,4 @@ class _Finder:
         self._completer, self.registrar = Completer(bundle, "cpu"), Registrar(bundle)
 
     def find(self, points: np.ndarray) -> Finding:
-        return self.registrar.find(draw_patches(points), self._completer.complete(points, mesh=False), None, {})
+        return find(self.registrar, Patch(points), self._completer.complete(points, mesh=False))

@@ -16,7 +16,7 @@ _STRANGERS_LET_IN = 0.05
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class HeldOutFit:
     """A simulated scan of this liver, fitted. Errors and raw bounds are at points that fill its volume."""
 
     evidence: Evidence
@@ -25,7 +25,7 @@ class Trial:
 
 
 def calibrate(
-    for_thresholds: Sequence[Trial], strangers: Sequence[Evidence], for_bounds: Sequence[Trial]
+    for_thresholds: Sequence[HeldOutFit], strangers: Sequence[Evidence], for_bounds: Sequence[HeldOutFit]
 ) -> Calibration:
     """`strangers` are fits to things that are not this liver. The two sets of trials must share no deformation."""
     limits = _thresholds(for_thresholds, strangers)
@@ -42,7 +42,7 @@ def conformal_scale(ratios: Sequence[np.ndarray]) -> float:
     return float(np.quantile(np.concatenate(ratios), level, method="higher"))
 
 
-def _thresholds(trials: Sequence[Trial], strangers: Sequence[Evidence]) -> Calibration:
+def _thresholds(trials: Sequence[HeldOutFit], strangers: Sequence[Evidence]) -> Calibration:
     right = [trial.evidence for trial in trials if trial.errors_mm.mean() <= DISTANT_MM] or [trials[0].evidence]
     wrong = [trial.evidence for trial in trials if trial.errors_mm.mean() > DISTANT_MM] + list(strangers)
 

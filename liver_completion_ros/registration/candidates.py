@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.cropping import thin
+from liver_completion_ros.geometry.topology import components
 
 MAX_CANDIDATES = 4
 MAX_POINTS = 60_000
@@ -121,7 +120,7 @@ def _smooth_pieces(samples: _Samples, among: np.ndarray, crease_deg: float) -> l
     smooth = among & (alignment.min(axis=1) > np.cos(np.radians(crease_deg))) & (samples.roughness_mm < tolerance / 1.5)
     near = neighbours[:, 1:9]
     rows, columns = np.nonzero(smooth[:, None] & smooth[near])
-    labels = _components(len(points), rows, near[rows, columns])
+    labels = components(np.column_stack([rows, near[rows, columns]]), len(points))
     labels[~smooth | (np.bincount(labels)[labels] < MIN_SAMPLES / 2)] = -1
 
     # The liver's edges pin its pose, so each piece takes back the samples around it that continue its surface.
@@ -155,12 +154,8 @@ def _join_across_shadows(samples: _Samples, pieces: list[np.ndarray]) -> list[np
         continues = (np.abs(cosines) > np.cos(np.radians(35))) & (np.abs(steps) < samples.tolerance_mm)
         if continues.sum() >= max(5, len(continues) / 2):
             joined.append((a, b))
-    labels = _components(len(pieces), *np.array(joined, int).reshape(-1, 2).T)
+    labels = components(np.array(joined, int).reshape(-1, 2), len(pieces))
     return [np.any([pieces[k] for k in np.flatnonzero(labels == label)], axis=0) for label in np.unique(labels)]
-
-
-def _components(count: int, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return connected_components(coo_matrix((np.ones(len(a)), (a, b)), (count, count)), directed=False)[1]
 
 
 def _promise(samples: _Samples, group: np.ndarray, viewpoint: np.ndarray | None) -> float:

@@ -6,11 +6,13 @@ it at once, as they do in the nodes. `NUMBA_NUM_THREADS` sets the count; the def
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from itertools import pairwise
 from typing import TypeVar
 
 import numba
+from threadpoolctl import ThreadpoolController
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 Item = TypeVar("Item")
@@ -46,6 +48,14 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
 
     run_ranges(run, len(items))
     return [results[index] for index in range(len(items))]
+
+
+def one_blas_thread() -> AbstractContextManager:
+    """Our matrices are small, and BLAS's threads would only spin on the cores that ours need."""
+    return _libraries().limit(limits=1, user_api="blas")
+
+
+_libraries = cache(ThreadpoolController)  # looking for them takes milliseconds
 
 
 @contextmanager

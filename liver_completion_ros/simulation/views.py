@@ -28,10 +28,13 @@ def direction_near(axis: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return frame_along(axis) @ np.array([sine * np.cos(turn), sine * np.sin(turn), cosine])
 
 
-def fixed_viewpoints(surface: Surface, anterior: np.ndarray) -> np.ndarray:
-    """For the paper's tests: 250 mm from the liver's middle, straight in front and 45 degrees to each side."""
+def fixed_viewpoints(surface: Surface, axes: np.ndarray) -> np.ndarray:
+    """For the paper's tests: 250 mm from the liver's middle, straight in front and 45 degrees to each side.
+
+    The last column of the rotation `axes` is anterior.
+    """
     directions = unit(np.array([[0, 0, 1], [1, 0, 1], [-1, 0, 1], [0, 1, 1], [0, -1, 1]]))
-    return surface.vertices.mean(axis=0) + 250 * directions @ frame_along(anterior).T
+    return surface.vertices.mean(axis=0) + 250 * directions @ axes.T
 
 
 def paper_view(

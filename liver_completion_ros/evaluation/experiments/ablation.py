@@ -10,16 +10,18 @@ from liver_completion_ros.completion.completer import Completer
 from liver_completion_ros.evaluation.accuracy import WRONG_MM, trial_of
 from liver_completion_ros.evaluation.experiments.study import Findings, Study
 from liver_completion_ros.evaluation.experiments.variants import VARIANTS
+from liver_completion_ros.evaluation.reports.tables import Table, cell
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
-from liver_completion_ros.evaluation.tables import Table, cell
 from liver_completion_ros.evaluation.trials import Row, Trial, Truth
+from liver_completion_ros.pipeline import find
 from liver_completion_ros.preparation import validation
 from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
 from liver_completion_ros.registration import calibration
 from liver_completion_ros.registration.inference import Evidence
+from liver_completion_ros.registration.patch import Patch
 from liver_completion_ros.registration.prior import Prior
-from liver_completion_ros.registration.registrar import RegistrationOptions, draw_patches, timed
+from liver_completion_ros.registration.registrar import RegistrationOptions
 from liver_completion_ros.registration.verdict import Calibration, limits_for, refusal
 from liver_completion_ros.simulation.body import Body
 
@@ -61,7 +63,7 @@ def _calibrations(study: Study, work: Workspace) -> list[Calibration]:
     limits = []
     for variant in range(len(VARIANTS)):
         columns = (scans[key][:, variant] for key in ("evidence", "errors_mm", "raw_bounds_mm"))
-        trials = [calibration.Trial(Evidence(*figures), *rest) for figures, *rest in zip(*columns, strict=True)]
+        trials = [calibration.HeldOutFit(Evidence(*figures), *rest) for figures, *rest in zip(*columns, strict=True)]
         wrong = [Evidence(*figures) for figures in strangers[:, variant]]
         limits.append(calibration.calibrate(trials[: count // 2], wrong, trials[count // 2 :]))
     return limits
@@ -88,13 +90,11 @@ def _fitted(study: Study, trials: Iterable[Trial], each_target: bool = False) ->
     completer, fitted = Completer(study.bundle, study.device), []
     registrars = [variant(study.bundle) for variant in VARIANTS.values()]
     for trial in trials:
-        shared, truth, items = dict[str, float](), trial.truth, []
-        with timed(shared, "completion"):
-            completion = completer.complete(trial.points, mesh=False)
-        patches = draw_patches(trial.points)
+        completion, truth, items = completer.complete(trial.points, mesh=False), trial.truth, []
+        patch = Patch(trial.points, trial.viewpoint)
         for registrar in registrars:
-            seconds = dict(shared)
-            finding = registrar.find(patches, completion, trial.viewpoint, seconds)
+            patch.seconds.clear()
+            finding = find(registrar, patch, completion)
             estimate, search, errors_mm = finding.estimate, finding.search, np.full(1, np.nan)
             if truth is not None:
                 errors_mm = np.linalg.norm(estimate.move(truth.targets_preop) - truth.targets, axis=1)
@@ -103,7 +103,7 @@ def _fitted(study: Study, trials: Iterable[Trial], each_target: bool = False) ->
                     "evidence": astuple(finding.evidence),
                     "errors_mm": errors_mm if each_target else errors_mm.mean(),
                     "raw_bounds_mm": estimate.error_bound_mm(registrar.prior.probes),
-                    "seconds": sum(seconds.values()),
+                    "seconds": sum(patch.seconds.values()) - patch.seconds.get("condense", 0.0),
                     "improved": bool(search and search.improved_start),
                     "proven": bool(search and search.proven),
                 }
@@ -148,7 +148,8 @@ def _accuracy(row: Row, variants: dict[str, _Scores]) -> Table:
         )
     note = (
         f"{row.cases} cases, {row.description}. TRE is in mm, over all cases whatever the verdict; ± is the standard"
-        f" error of the paired difference. Wrong is over {WRONG_MM:.0f} mm. Seconds are the median on one busy core."
+        f" error of the paired difference. Wrong is over {WRONG_MM:.0f} mm. Seconds are the median from Go-ICP to"
+        " the evidence, on one busy core."
     )
     return Table(f"Ablation: {row.name}", rows, note)
 

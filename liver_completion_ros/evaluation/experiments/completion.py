@@ -18,11 +18,11 @@ from liver_completion_ros.completion.network import OccupancyNetwork, VnOccNet
 from liver_completion_ros.completion.training import Trainer
 from liver_completion_ros.evaluation.experiments.pictures import Panels
 from liver_completion_ros.evaluation.experiments.study import Design, Findings, Study, mean_and_spread, rank_sum_p
+from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.shape_metrics import ShapeScores, compare_shapes
-from liver_completion_ros.evaluation.tables import Table
 from liver_completion_ros.geometry.clouds import condense
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import random_rotations
+from liver_completion_ros.geometry.transforms import frame_along, random_rotations
 from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.preparation.stages import simulate_samples
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
@@ -98,7 +98,7 @@ def _test_views(study: Study, body: Body, index: int) -> tuple[Surface, list[np.
     warp = deform(body, PAPER_LOADS, study.seed, "test", index)
     rng = random_stream(study.seed, "test", index, _VIEW_STREAM)
     truth = body.surface.with_vertices(warp.move(body.surface.vertices))
-    viewpoints = fixed_viewpoints(truth, body.anterior)
+    viewpoints = fixed_viewpoints(truth, frame_along(body.anterior))
     return truth, [paper_view(truth, body.anterior, rng, 0.0, viewpoint=each).points for each in viewpoints]
 
 
@@ -157,7 +157,7 @@ def _figure(study: Study, body: Body, weights: dict[str, Arrays]) -> Any:
     names, (truth, views) = _names(study), _test_views(study, body, 0)
     figure = Figure(figsize=(2.8 * len(SETTINGS), 2.8 * len(names) + 0.4), layout="constrained")
     figure.suptitle("The first test case, simulated: the scan (red), the truth (grey) and the completion (blue)")
-    panels, meshes = Panels(truth, body.anterior, views[0]), _completions(study, weights, views[:1], 0)
+    panels, meshes = Panels(truth, frame_along(body.anterior), views[0]), _completions(study, weights, views[:1], 0)
     grid = figure.subplots(len(names), len(SETTINGS))
     for axes, (name, setting), mesh in zip(grid.flat, product(names, SETTINGS), meshes, strict=True):
         panels.draw(axes, f"{name}, {'/'.join(setting)}", mesh)

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from liver_completion_ros.evaluation.painting import paint
-from liver_completion_ros.geometry.repair import simplify
+from liver_completion_ros.evaluation.reports.painting import paint
+from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, frame_along, invert, rigid
 
@@ -15,11 +15,11 @@ _TRUE, _FOUND = (0.75, 0.75, 0.75), (0.45, 0.72, 0.95)
 class Panels:
     """Draws results over one true liver. It looks from beside the front, to show the part that the scan does not."""
 
-    def __init__(self, truth: Surface, anterior: np.ndarray, scan: np.ndarray) -> None:
-        eye = frame_along(anterior) @ [0.8, 0.5, 1.0]
-        self._T_page_scan = invert(rigid(frame_along(eye), truth.centroid))
+    def __init__(self, truth: Surface, axes: np.ndarray, scan: np.ndarray) -> None:
+        """The last column of the rotation `axes` is anterior."""
+        self._T_page_scan = invert(rigid(axes @ frame_along(np.array([0.5, 0.8, 1.0])), truth.centroid))
         self._truth, self._scan = truth, scan
-        self._reach_mm = 1.25 * np.abs(apply(self._T_page_scan, truth.vertices)).max()
+        self._reach_mm = 1.15 * np.abs(apply(self._T_page_scan, truth.vertices)).max()
 
     def draw(self, axes: Any, title: str, found: Surface | None = None) -> None:
         """The truth in grey, what was `found` in blue, and the scan in red."""

@@ -10,12 +10,22 @@ from liver_completion_ros.completion.completer import Completer
 from liver_completion_ros.evaluation.accuracy import WRONG_MM
 from liver_completion_ros.evaluation.experiments.pictures import Panels
 from liver_completion_ros.evaluation.experiments.study import Findings, Study, mean_and_spread, rank_sum_p
+from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
-from liver_completion_ros.evaluation.tables import Table
 from liver_completion_ros.evaluation.trials import Truth
-from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid
+from liver_completion_ros.geometry.transforms import (
+    apply,
+    fit_rigid,
+    frame_along,
+    invert,
+    mean_distance,
+    random_rigid,
+    rigid,
+)
+from liver_completion_ros.pipeline import find, register_patch
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
-from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions, draw_patches
+from liver_completion_ros.registration.patch import Patch
+from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
 from liver_completion_ros.simulation.deformations import random_stream
 from liver_completion_ros.simulation.views import FIXED_VIEWPOINTS, fixed_viewpoints, paper_view
 
@@ -46,12 +56,16 @@ def run(study: Study, work: Workspace) -> Findings:
     return Findings(tables, cases, _figure(study, {name: of(0) for name, (of, _, _) in sources.items()}, found))
 
 
+def _axes(study: Study, truth: Truth) -> np.ndarray:
+    return truth.turned(frame_along(study.bundle.anatomy.anterior))
+
+
 def _view(study: Study, truth: Truth, index: int, percent: int) -> np.ndarray:
     """The viewpoints take turns. A wider view holds the narrower ones."""
     assert truth.surface is not None
-    anterior, rng = truth.turned(study.bundle.anatomy.anterior), random_stream(study.seed, "test", index, _VIEW_STREAM)
-    viewpoint = fixed_viewpoints(truth.surface, anterior)[index % FIXED_VIEWPOINTS]
-    return paper_view(truth.surface, anterior, rng, 0.0, 10 * percent, viewpoint).points
+    axes, rng = _axes(study, truth), random_stream(study.seed, "test", index, _VIEW_STREAM)
+    viewpoint = fixed_viewpoints(truth.surface, axes)[index % FIXED_VIEWPOINTS]
+    return paper_view(truth.surface, axes[:, 2], rng, 0.0, 10 * percent, viewpoint).points
 
 
 def _register(indices: range, study: Study, truth_of: TruthOf) -> list[Arrays]:
@@ -64,13 +78,14 @@ def _register(indices: range, study: Study, truth_of: TruthOf) -> list[Arrays]:
         poses, proven = [], []
         for method, percent in _RUNS:
             points = apply(T, _view(study, truth, index, percent))
-            result = registrars[method].register(points, completer.complete(points) if method == "paper" else None)
+            completion = completer.complete(points) if method == "paper" else None
+            result = register_patch(registrars[method], Patch(points), completion)
             # Where a method finds no pose at all, it is scored as if it had only laid the liver on the scan.
             centred = rigid(np.eye(3), points.mean(axis=0) - bundle.field.centre)
             poses.append(invert(T) @ (centred if result.T_unchecked is None else result.T_unchecked))
             proven.append(result.search is not None and result.search.proven)
         points = apply(T, _view(study, truth, index, 30))
-        estimate = best.find(draw_patches(points), completer.complete(points, mesh=False), None, {}).estimate
+        estimate = find(best, Patch(points), completer.complete(points, mesh=False)).estimate
         poses.append(invert(T) @ estimate.T_scan_preop)
         moved = [apply(pose, truth.targets_preop) for pose in poses]
         moved.append(apply(invert(T), estimate.move(truth.targets_preop)))
@@ -112,7 +127,7 @@ def _figure(study: Study, first_truths: dict[str, Truth], found: dict[str, Array
         spread.boxplot(tre_mm)
         spread.set(title=source, ylabel="TRE, mm", yscale="log")
         spread.set_xticks(range(1, len(_NAMES) + 1), _NAMES, rotation=30, ha="right", fontsize=8)
-        panels = Panels(truth.surface, truth.turned(study.bundle.anatomy.anterior), _view(study, truth, 0, 30))
+        panels = Panels(truth.surface, _axes(study, truth), _view(study, truth, 0, 30))
         for axes, number in zip(others, _SHOWN, strict=True):
             title = f"{_NAMES[number]}: {tre_mm[0, number]:.1f} mm"
             panels.draw(axes, title, study.bundle.anatomy.liver.transformed(poses[number]))

@@ -15,7 +15,7 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.accuracy import trial_of
 from liver_completion_ros.evaluation.experiments import ablation, completion, registration
 from liver_completion_ros.evaluation.experiments.study import Study
-from liver_completion_ros.evaluation.tables import Table
+from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.patient.files import written_whole
 from liver_completion_ros.preparation.progress import StageProgress
 from liver_completion_ros.preparation.workspace import holds_other_work, workspace_for

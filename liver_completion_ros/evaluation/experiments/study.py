@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import ranksums
 
 from liver_completion_ros.completion.settings import NetworkSettings, TrainingSettings
-from liver_completion_ros.evaluation.tables import Table
+from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.trials import Row, Truth
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.preparation.presets import PRESETS

@@ -7,25 +7,23 @@ import numpy as np
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.registration.goicp import GoIcpResult, go_icp
-from liver_completion_ros.registration.refinement import Guess
-from liver_completion_ros.registration.registrar import SEEDED_BUDGET, SEEDED_POINTS, Finding, Registrar
+from liver_completion_ros.registration.patch import Patch
+from liver_completion_ros.registration.refinement import Guess, unfitted
+from liver_completion_ros.registration.registrar import SEEDED_BUDGET, SEEDED_POINTS, Registrar
 
 
 class _NoNetwork(Registrar):
     """Go-ICP has its usual budget, but only the patch, and no seed."""
 
-    def find(
-        self, patches: list[np.ndarray], completion: Completion | None, viewpoint: np.ndarray | None, seconds: dict
-    ) -> Finding:
-        seconds.pop("completion", None)
-        return super().find(patches, None, viewpoint, seconds)
+    def seed(self, completion: Completion | None) -> None:
+        return None
 
-    def search(self, patch: np.ndarray, completion: Completion | None, seed: np.ndarray | None) -> GoIcpResult:
-        return go_icp(patch[:SEEDED_POINTS], self.bundle.field, budget=SEEDED_BUDGET)
+    def go_icp(self, draw: np.ndarray, completion: Completion | None, seed: np.ndarray | None) -> GoIcpResult:
+        return go_icp(draw[:SEEDED_POINTS], self.bundle.field, budget=SEEDED_BUDGET)
 
 
 class _NoGoIcp(Registrar):
-    def search(self, patch: np.ndarray, completion: Completion | None, seed: np.ndarray | None) -> None:
+    def go_icp(self, draw: np.ndarray, completion: Completion | None, seed: np.ndarray | None) -> None:
         return None
 
 
@@ -35,8 +33,10 @@ class _NoDeformation(Registrar):
 
 
 class _NoSweep(Registrar):
-    def guesses(self, patch: np.ndarray, proposals: list[np.ndarray]) -> list[Guess]:
-        return super().guesses(patch, proposals)[: max(len(proposals), 1)]
+    def guesses(self, draw: np.ndarray, seed: np.ndarray | None, search: GoIcpResult | None) -> list[Guess]:
+        if seed is None or search is None:
+            return [unfitted(np.eye(4))]
+        return [unfitted(seed), unfitted(search.T_preop_scan)]
 
 
 class _NoNudge(Registrar):
@@ -52,10 +52,8 @@ class _NoRipple(Registrar):
 
 
 class _OneDraw(Registrar):
-    def find(
-        self, patches: list[np.ndarray], completion: Completion | None, viewpoint: np.ndarray | None, seconds: dict
-    ) -> Finding:
-        return super().find(patches[:1], completion, viewpoint, seconds)
+    def draws(self, patch: Patch) -> list[np.ndarray]:
+        return super().draws(patch)[:1]
 
 
 VARIANTS: dict[str, type[Registrar]] = {

@@ -8,7 +8,7 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from scipy.spatial.transform import Rotation
 
-from liver_completion_ros.evaluation.painting import paint
+from liver_completion_ros.evaluation.reports.painting import paint
 from liver_completion_ros.messages.cdr import MM_PER_M
 
 # From the camera's frame to the page's. It looks a little from the side, to show the part that the camera cannot see.

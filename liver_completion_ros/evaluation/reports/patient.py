@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from liver_completion_ros.evaluation.inspection import STRUCTURE_COLOURS
-from liver_completion_ros.geometry.repair import simplify
+from liver_completion_ros.evaluation.reports.inspection import STRUCTURE_COLOURS
+from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import frame_along, unit
 from liver_completion_ros.patient.anatomy import Anatomy, side_of

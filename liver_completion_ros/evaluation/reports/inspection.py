@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from liver_completion_ros.evaluation.painting import paint
-from liver_completion_ros.geometry.repair import simplify
+from liver_completion_ros.evaluation.reports.painting import paint
+from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import Bundle

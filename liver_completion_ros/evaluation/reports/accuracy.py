@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.evaluation.tables import cell, markdown_table
+from liver_completion_ros.evaluation.reports.tables import cell, markdown_table
 from liver_completion_ros.patient.files import written_whole
 
 RESULTS, TABLES, PLOTS = "evaluation.json", "evaluation.md", "evaluation.png"

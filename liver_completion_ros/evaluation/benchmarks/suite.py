@@ -14,13 +14,13 @@ from threadpoolctl import threadpool_limits
 from liver_completion_ros.completion.completer import FINE
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
 from liver_completion_ros.evaluation.baselines import BASELINES
+from liver_completion_ros.evaluation.benchmarks.scaling import USUAL_SIZES, measure_scaling
+from liver_completion_ros.evaluation.benchmarks.tracking import benchmark_tracking
+from liver_completion_ros.evaluation.benchmarks.tracking_peers import compare_tracking_steps
 from liver_completion_ros.evaluation.outcomes import our_method, rigid_method
-from liver_completion_ros.evaluation.scaling import USUAL_SIZES, measure_scaling
+from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
-from liver_completion_ros.evaluation.tables import Table
-from liver_completion_ros.evaluation.tracking_benchmark import benchmark_tracking
-from liver_completion_ros.evaluation.tracking_peers import compare_tracking_steps
 from liver_completion_ros.evaluation.trials import Trial
 from liver_completion_ros.geometry.clouds import condense, spread_evenly
 from liver_completion_ros.geometry.surface import Surface

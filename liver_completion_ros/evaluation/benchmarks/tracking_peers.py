@@ -1,18 +1,15 @@
 """Our tracking step beside small_gicp's and Open3D's point-to-plane ICP, on the same frames from the same start."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from importlib.util import find_spec
 from time import perf_counter
-from typing import TYPE_CHECKING
 
 import numpy as np
 import open3d as o3d
 
 from liver_completion_ros.evaluation.baselines import open3d_cloud
-from liver_completion_ros.evaluation.tables import Table
-from liver_completion_ros.evaluation.tracking_benchmark import BREATHING_MM
+from liver_completion_ros.evaluation.benchmarks.tracking import BREATHING_MM
+from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
@@ -20,12 +17,10 @@ from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.live.warm_up import warm_up
+from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.registration import threads
 from liver_completion_ros.registration.template import MOST_FITTED_POINTS
 from liver_completion_ros.simulation.theatre import Theatre
-
-if TYPE_CHECKING:
-    from liver_completion_ros.pipeline import Pipeline
 
 POINTS, RATE_HZ = 15_000, 30.0
 _REACH_MM = 5.0
