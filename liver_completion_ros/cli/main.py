@@ -1,5 +1,6 @@
 """The entry point. Exit status: 0 all went well, 1 a scan was refused, 2 bad input."""
 
+import gc
 import sys
 
 import typer
@@ -23,6 +24,7 @@ for command in (inspect, prepare, register, replay, evaluate, benchmark):
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # At the usual 700, collections take a sixth of the time that the imports do.
     try:
         app(prog_name="liver-completion")
     except InputError as error:

@@ -8,7 +8,9 @@ import numpy as np
 _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": True, "error_model": "numpy"}
 
 compiled = numba.njit(**_OPTIONS)
-inlined = numba.njit(**_OPTIONS, forceinline=True)
+# For helpers that make no array. They count no references: that is slow, and slower still on what threads share.
+helper = numba.njit(**_OPTIONS, _nrt=False)
+inlined = numba.njit(**_OPTIONS, _nrt=False, forceinline=True)
 f32: Any = np.float32  # numba widens to 64 bits at any plain literal; to mypy these are all floats
 
 

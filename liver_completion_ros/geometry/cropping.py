@@ -1,5 +1,7 @@
 """From a camera's frame to a small cloud of measured points. Compiled, because it runs on every frame."""
 
+from functools import lru_cache
+
 import numba
 import numpy as np
 
@@ -68,7 +70,12 @@ def thin(values: np.ndarray, count: int) -> np.ndarray:
     if len(values) <= count:
         return values
     starts = np.arange(count + 1) * len(values) // count
-    return values[starts[:-1] + (np.random.default_rng(0).random(count) * np.diff(starts)).astype(int)]
+    return values.take(starts[:-1] + (_jitter(count) * np.diff(starts)).astype(int), axis=0)
+
+
+@lru_cache
+def _jitter(count: int) -> np.ndarray:
+    return np.random.default_rng(0).random(count)
 
 
 def remove_outliers(points: np.ndarray, viewpoint: np.ndarray, neighbours: int) -> np.ndarray:

@@ -3,6 +3,8 @@
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+_CROSS = np.cross(np.eye(3), np.eye(3)[:, None]).reshape(3, 9)
+
 
 def rigid(rotation: np.ndarray, translation: np.ndarray) -> np.ndarray:
     T = np.eye(4)
@@ -48,11 +50,24 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
 
 
+def cross_matrices(vectors: np.ndarray) -> np.ndarray:
+    """For each vector v along the last axis, the matrix that takes w to v x w."""
+    return (vectors @ _CROSS).reshape(*vectors.shape, 3)
+
+
+def turned_covariance(covariance: np.ndarray, rotation: np.ndarray) -> np.ndarray:
+    """A 6x6 covariance of two vectors, once both are turned."""
+    turn = np.zeros((6, 6))
+    turn[:3, :3] = turn[3:, 3:] = rotation
+    return turn @ covariance @ turn.T
+
+
 def frame_along(direction: np.ndarray) -> np.ndarray:
     """A rotation matrix whose third column is `direction`."""
     z = unit(direction)
-    x = unit(np.cross(np.eye(3)[np.argmin(np.abs(z))], z))
-    return np.column_stack([x, np.cross(z, x), z])
+    crossing = cross_matrices(z)
+    x = unit(-crossing[:, np.argmin(np.abs(z))])
+    return np.column_stack([x, crossing @ x, z])
 
 
 def own_frame(points: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
+from liver_completion_ros.geometry.transforms import apply, invert, mean_distance, turned_covariance
 from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.settings import TrackingSettings
 from liver_completion_ros.registration.estimate import Estimate
@@ -121,8 +121,8 @@ class Tracker:
 
     def pose(self, stamp_ns: int) -> Pose:
         T, factor = self.last.T_scan_preop, self._widening(self.last)
-        turn = np.kron(np.eye(2), T[:3, :3] @ self.estimate.T_scan_preop[:3, :3].T)
-        covariance = factor**2 * turn @ self._covariance @ turn.T + self.last.covariance_at(T[None, :3, 3])[0]
+        registered = turned_covariance(self._covariance, T[:3, :3] @ self.estimate.T_scan_preop[:3, :3].T)
+        covariance = factor**2 * registered + self.last.covariance_at(T[None, :3, 3])[0]
         bounds_mm = self._landmarks.widened_bounds(self.last, factor)
         return Pose(stamp_ns, T, covariance, apply(T, self._landmarks.points), bounds_mm, self.estimate)
 

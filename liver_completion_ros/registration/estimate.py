@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import apply, invert
+from liver_completion_ros.geometry.transforms import apply, cross_matrices, invert, turned_covariance
 from liver_completion_ros.geometry.warp import Warp
 from liver_completion_ros.registration.prior import Prior
 
@@ -51,8 +51,7 @@ class Estimate:
     def pose_covariance(self) -> np.ndarray:
         """Of the liver frame's origin (mm) and then of turns about the scan's axes (rad), as ROS orders them."""
         jacobian = np.vstack([_rigid_jacobian(-self.pivot[None])[0], np.eye(3, 6)])
-        jacobian = np.kron(np.eye(2), self.T_scan_preop[:3, :3]) @ jacobian
-        return jacobian @ self.covariance[:6, :6] @ jacobian.T
+        return turned_covariance(jacobian @ self.covariance[:6, :6] @ jacobian.T, self.T_scan_preop[:3, :3])
 
     def at(self, T_scan_preop: np.ndarray) -> Estimate:
         """The same deformation at another pose."""
@@ -85,5 +84,5 @@ class Estimate:
 
 def _rigid_jacobian(levers: np.ndarray) -> np.ndarray:
     """How points at `levers` from a pivot move with a small turn about it, and a shift: (n, 3, 6)."""
-    turns = np.cross(np.eye(3), levers[:, None]).transpose(0, 2, 1)
+    turns = -cross_matrices(levers)
     return np.concatenate([turns, np.broadcast_to(np.eye(3), turns.shape)], axis=2)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32
+from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.registration.kernels import (
     cell_buffers,
@@ -152,7 +152,7 @@ def _bound_range(
         found[cube, 0], found[cube, 5] = best, visited
 
 
-@compiled
+@helper
 def _halve(box: np.ndarray, other: np.ndarray) -> None:
     axis = 0 if box[3] >= max(box[4], box[5]) else 1 if box[4] >= box[5] else 2
     box[3 + axis] /= 2
@@ -162,7 +162,7 @@ def _halve(box: np.ndarray, other: np.ndarray) -> None:
     other[axis] += box[3 + axis]
 
 
-@compiled
+@helper
 def _bound_box(
     xyz: np.ndarray,
     blur: np.ndarray,

@@ -6,7 +6,7 @@ work on points less their centroid, as a (3, n) float32 array, and on poses that
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32
+from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import rigid
 from liver_completion_ros.registration.kernels import (
@@ -85,7 +85,7 @@ def _fit_range(
             advance(pose, step[:3], step[3:], trial)
 
 
-@compiled
+@helper
 def _linearise(
     turned: np.ndarray,
     spacing_mm: float,
@@ -114,7 +114,7 @@ def _linearise(
             rows[3 + axis, n] = turned[j, n] * rows[k, n] - turned[k, n] * rows[j, n]
 
 
-@compiled
+@helper
 def _normal_equations(rows: np.ndarray, squares: np.ndarray, cut: float, normal: np.ndarray) -> None:
     """The upper triangle of [J'J | J'r] over the points that are kept."""
     for i in range(6):
@@ -125,7 +125,7 @@ def _normal_equations(rows: np.ndarray, squares: np.ndarray, cut: float, normal:
             normal[i, j] = total
 
 
-@compiled
+@helper
 def solve_step(normal: np.ndarray, damping: float, lever2: float, factor: np.ndarray, step: np.ndarray) -> float:
     """The damped Gauss-Newton step, by elimination. Returns how far it moves a typical point."""
     for i in range(6):
@@ -147,7 +147,7 @@ def solve_step(normal: np.ndarray, damping: float, lever2: float, factor: np.nda
     return np.sqrt(moved2)
 
 
-@compiled
+@helper
 def advance(pose: np.ndarray, shift: np.ndarray, turn: np.ndarray, moved: np.ndarray) -> None:
     """Turn `pose` about its own origin, and shift it. Cayley's map is an exact rotation with no trigonometry."""
     x, y, z = turn[0] / 2, turn[1] / 2, turn[2] / 2
@@ -161,7 +161,7 @@ def advance(pose: np.ndarray, shift: np.ndarray, turn: np.ndarray, moved: np.nda
         moved[j, 3] = pose[j, 3] + shift[j]
 
 
-@compiled
+@helper
 def _copy(pose: np.ndarray, target: np.ndarray) -> None:
     """`target[:] = pose` takes numba seconds to compile."""
     for i in range(3):

@@ -5,7 +5,7 @@ The loops are many and short so that each vectorises; only the one that fetches 
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32, inlined
+from liver_completion_ros.geometry.compiled import compiled, f32, helper, inlined
 
 
 @compiled
@@ -13,7 +13,7 @@ def cell_buffers(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.empty(count, np.uint32), np.empty((6, count), f32), np.empty((4, 2 * count), f32)
 
 
-@compiled
+@helper
 def read_cells(
     values: np.ndarray,
     spacing_mm: float,
@@ -63,7 +63,7 @@ def trimmed_count(count: int, trim: float) -> int:
     return int(trim * count)
 
 
-@compiled
+@helper
 def trimmed_sum(squares: np.ndarray, dropped: int) -> tuple[float, float]:
     """The sum of all but the `dropped` largest values, and a cut that only those exceed.
 

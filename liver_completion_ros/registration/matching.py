@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import spread_evenly
-from liver_completion_ros.geometry.compiled import arg_least, compiled, f32, inlined
+from liver_completion_ros.geometry.compiled import arg_least, compiled, f32, helper, inlined
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import unit
 from liver_completion_ros.registration.prior import Prior
@@ -60,8 +60,24 @@ def match(
     so that a thin lobe is not matched from behind. Unless `afresh`, the search only walks on from the last foot.
     """
     distances, directions = np.empty(len(points)), np.empty((len(points), 3))
-    a32, at_rest, normal = a.astype(np.float32), np.empty(3), np.empty(3)
-    costs = np.empty(len(model.hubs), np.float32)
+    scratch = np.empty(3), np.empty(3), np.empty(len(model.hubs), f32)
+    _match(model, points, a.astype(f32), facing, feet, afresh, scratch, distances, directions)
+    return distances, directions
+
+
+@helper
+def _match(
+    model: Model,
+    points: np.ndarray,
+    a32: np.ndarray,
+    facing: np.ndarray,
+    feet: np.ndarray,
+    afresh: bool,
+    scratch: tuple,
+    distances: np.ndarray,
+    directions: np.ndarray,
+) -> None:
+    at_rest, normal, costs = scratch
     for i in range(len(points)):
         foot = feet[i]
         _take_back(model, points[i], foot, a32, at_rest)
@@ -92,7 +108,6 @@ def match(
         across = height / distances[i] - along * height if beyond > 0 else 1.0
         for axis in range(3):
             directions[i, axis] = across * normal[axis] / length + along * at_rest[axis]
-    return distances, directions
 
 
 @inlined
@@ -131,7 +146,7 @@ def _walk(model: Model, vertex: int, point: np.ndarray, facing: np.ndarray) -> i
     return vertex
 
 
-@compiled
+@helper
 def _best_hub(model: Model, point: np.ndarray, facing: np.ndarray, costs: np.ndarray) -> int:
     """`_cost` for every hub, in a form that vectorises."""
     columns, f = model.hub_columns, f32

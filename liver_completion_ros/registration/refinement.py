@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32, inlined
+from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.geometry.transforms import rigid
 from liver_completion_ros.registration.icp import advance
 from liver_completion_ros.registration.matching import Model, match
@@ -121,7 +121,7 @@ def _fit(
     state, precision = np.zeros(size), np.empty(size)
     shape_end, smooth_end = 6 + len(a), 6 + len(a) + smooth.shape[1]
     feet, facing = np.full(count, -1), np.zeros(3)
-    placed, rows, weights = np.empty((count, 3)), np.empty((count, size), f32), np.empty(count)
+    placed, rows = np.empty((count, 3)), np.empty((count, size), f32)
     for k in range(len(a)):
         state[6 + k] = a[k]
     _place(points, T, np.zeros(count, f32), facing, placed)
@@ -134,20 +134,18 @@ def _fit(
         _place(points, T, errors, sight, placed)
         distances, normals = match(model, placed, a, facing, feet, iteration % 4 == 0)
         _update_facing(normals, facing)
-        residuals, ripples = distances.astype(f32), state[smooth_end:].astype(f32)
-        white, log_evidence = max(scales[4], effort.wary_mm * 0.7**iteration), 0.0
-        for i in range(count):
-            residuals[i] -= _dot(ripple[i], ripples)
-            density = np.exp(-0.5 * (residuals[i] / white) ** 2) / (2.5066 * white)
-            weights[i] = density / (density + OUTLIER_DENSITY)
-            log_evidence += np.log(density + OUTLIER_DENSITY)
-            weight = f32(np.sqrt(weights[i]) / white)
-            residuals[i] *= weight
-            _shape_row(model, placed[i], T[:3, 3], normals[i], feet[i], weight, rows[i, :shape_end])
-            slant = f32(_dot(normals[i], sight))
-            distances[i] += slant * errors[i]
-            _scale(smooth[i], -weight * slant, rows[i, shape_end:])
-            _scale(ripple[i], -weight, rows[i, smooth_end:])
+        residuals = distances.astype(f32)
+        if ripple.size:
+            residuals -= ripple @ state[smooth_end:].astype(f32)
+        white = max(scales[4], effort.wary_mm * 0.7**iteration)
+        densities = np.exp(-0.5 * (residuals / white) ** 2) / (2.5066 * white)
+        weights, log_evidence = densities / (densities + OUTLIER_DENSITY), np.log(densities + OUTLIER_DENSITY).sum()
+        factors, slants = (np.sqrt(weights) / white).astype(f32), (normals @ sight).astype(f32)
+        residuals *= factors
+        distances += slants * errors
+        _shape_rows(model, placed, T, normals, feet, factors, len(a), rows)
+        _scale_rows(smooth, -factors * slants, rows, shape_end)
+        _scale_rows(ripple, -factors, rows, smooth_end)
 
         hessian, gradient = (rows.T @ rows).astype(np.float64), rows.T @ residuals
         for k in range(size):
@@ -198,7 +196,7 @@ def _update_scales(
     scales[4] = max(np.sqrt((misfits @ misfits + 4) / (freedom + 4)), LEAST_WHITE_MM)
 
 
-@compiled
+@helper
 def _place(points: np.ndarray, T: np.ndarray, errors: np.ndarray, sight: np.ndarray, placed: np.ndarray) -> None:
     """Fills `placed` with the points in the pre-operative frame, less their errors."""
     for i in range(len(points)):
@@ -217,39 +215,47 @@ def _update_facing(normals: np.ndarray, facing: np.ndarray) -> None:
     facing /= max(np.sqrt(facing @ facing), 0.6)
 
 
-@inlined
-def _shape_row(
-    model: Model, point: np.ndarray, centre: np.ndarray, normal: np.ndarray, foot: int, weight: float, row: np.ndarray
+@helper
+def _shape_rows(
+    model: Model,
+    placed: np.ndarray,
+    T: np.ndarray,
+    normals: np.ndarray,
+    feet: np.ndarray,
+    factors: np.ndarray,
+    mode_count: int,
+    rows: np.ndarray,
 ) -> None:
-    """How a point's weighted distance changes with the turn, the shift and the modes."""
-    x, y, z = point[0] - centre[0], point[1] - centre[1], point[2] - centre[2]
-    nx, ny, nz = f32(weight * normal[0]), f32(weight * normal[1]), f32(weight * normal[2])
-    row[0], row[1], row[2], row[3], row[4], row[5] = y * nz - z * ny, z * nx - x * nz, x * ny - y * nx, nx, ny, nz
-    modes, rest = model.vertex_modes[foot], row[6:]
-    for k in range(len(rest)):
-        rest[k] = -(nx * modes[0, k] + ny * modes[1, k] + nz * modes[2, k])
+    """How each point's distance, times its factor, changes with the turn, the shift and the modes."""
+    for i in range(len(placed)):
+        x, y, z = placed[i, 0] - T[0, 3], placed[i, 1] - T[1, 3], placed[i, 2] - T[2, 3]
+        nx, ny, nz = f32(factors[i] * normals[i, 0]), f32(factors[i] * normals[i, 1]), f32(factors[i] * normals[i, 2])
+        row, modes = rows[i], model.vertex_modes[feet[i]]
+        row[0], row[1], row[2], row[3], row[4], row[5] = y * nz - z * ny, z * nx - x * nz, x * ny - y * nx, nx, ny, nz
+        for k in range(mode_count):
+            row[6 + k] = -(nx * modes[0, k] + ny * modes[1, k] + nz * modes[2, k])
 
 
-@inlined
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    """For vectors too short to be worth a call to BLAS."""
-    total = f32(0)
-    for k in range(len(a)):
-        total += a[k] * b[k]
-    return total
-
-
-@inlined
-def _scale(values: np.ndarray, factor: float, out: np.ndarray) -> None:
-    for k in range(len(values)):
-        out[k] = factor * values[k]
+@helper
+def _scale_rows(shapes: np.ndarray, factors: np.ndarray, rows: np.ndarray, first_column: int) -> None:
+    for i in range(len(shapes)):
+        part = rows[i, first_column:]
+        for k in range(shapes.shape[1]):
+            part[k] = factors[i] * shapes[i, k]
 
 
 @compiled
 def _inverse_root(hessian: np.ndarray) -> tuple[np.ndarray, float]:
     """The lower-triangular W with W'W = inverse(hessian), and ln det hessian."""
     lower = np.linalg.cholesky(hessian).astype(f32)
-    root, log_determinant = np.eye(len(lower), dtype=f32), 0.0
+    root = np.eye(len(lower), dtype=f32)
+    _substitute(lower, root)
+    return root, 2 * np.log(np.diag(lower).astype(np.float64)).sum()
+
+
+@helper
+def _substitute(lower: np.ndarray, root: np.ndarray) -> None:
+    """Turns the identity in `root` into the inverse of `lower`."""
     for i in range(len(lower)):
         row = root[i]
         for k in range(i):
@@ -258,5 +264,3 @@ def _inverse_root(hessian: np.ndarray) -> tuple[np.ndarray, float]:
                 row[j] -= factor * earlier[j]
         for j in range(i + 1):
             row[j] /= lower[i, i]
-        log_determinant += 2 * np.log(lower[i, i])
-    return root, log_determinant

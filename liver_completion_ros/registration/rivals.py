@@ -19,14 +19,11 @@ class Sweep:
     def __init__(self, model: Model, field: DistanceField) -> None:
         self._field = field
         spins = Rotation.from_rotvec(np.outer(np.arange(_SPINS) * 2 * np.pi / _SPINS, [0, 0, 1])).as_matrix()
-        self._T_preop_anchor = np.array(
-            [
-                rigid(frame_along(model.normals[hub]) @ spin @ side, model.vertices[hub])
-                for hub in model.hubs[:_ANCHORS]
-                for spin in spins
-                for side in (np.eye(3), np.diag([1.0, -1.0, -1.0]))
-            ]
+        turns = np.array([rigid(spin * side, np.zeros(3)) for spin in spins for side in ([1, 1, 1], [1, -1, -1])])
+        anchors = np.array(
+            [rigid(frame_along(model.normals[hub]), model.vertices[hub]) for hub in model.hubs[:_ANCHORS]]
         )
+        self._T_preop_anchor = (anchors[:, None] @ turns).reshape(-1, 4, 4)
 
     def __call__(self, points: np.ndarray, count: int) -> np.ndarray:
         """The best-fitting distinct poses `T_preop_scan`, for evenly ordered points."""

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial import KDTree
 
-from liver_completion_ros.geometry.compiled import compiled
+from liver_completion_ros.geometry.compiled import compiled, inlined
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import apply, invert, rigid, unit
+from liver_completion_ros.geometry.transforms import apply, cross_matrices, invert, rigid, turned_covariance, unit
 from liver_completion_ros.registration.icp import advance, solve_step
 from liver_completion_ros.registration.visibility import FAR, INSIDE, MATCHED, UNSURE, Sight, look
 
@@ -28,7 +28,6 @@ REGION_MM = 16.0  # residuals that agree over this length are misfit; the rest i
 CORRELATION_MM = 40.0  # over which misfit errs the same way
 STAND_IN_CAMERA_MM = 500.0
 _TO_MM = np.repeat([1.0, LEVER_MM], 3)
-_CROSS = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(3, 9)  # from a lever to how a small rotation moves its end
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +42,7 @@ class FrameFit:
     def covariance_at(self, points: np.ndarray) -> np.ndarray:
         """(n, 6, 6) for frames fixed to the liver at `points` of the scan: position, then rotation."""
         jacobians = np.tile(np.eye(6), (len(points), 1, 1))
-        jacobians[:, :3, 3:] = ((points - self.pivot) @ _CROSS).reshape(-1, 3, 3)
+        jacobians[:, :3, 3:] = cross_matrices(self.pivot - points)
         return jacobians @ self.covariance @ jacobians.transpose(0, 2, 1)
 
 
@@ -117,9 +116,9 @@ class Template:
                 [np.linspace(REACH_MM, self.gate_mm, 4).repeat(5), np.full(MOST_ITERATIONS, self.gate_mm)]
             )
         else:
-            nearby = self._associate(apply(invert(T_start), points))[0] >= 0
+            nearby = self._associate(_moved(invert(T_start), points))[0] >= 0
             gates = np.full(MOST_ITERATIONS, self.gate_mm)
-        centred = thin(points[nearby], MOST_FITTED_POINTS) - pivot
+        centred = points.take(thin(np.flatnonzero(nearby), MOST_FITTED_POINTS), axis=0) - pivot
         before = invert(T_start) @ rigid(np.eye(3), pivot)
         after = before.copy()
         information, variance = _fit(centred, after, self._grid, self._origin, self._table, gates)
@@ -129,7 +128,7 @@ class Template:
     def judge(self, points: np.ndarray, viewpoint: np.ndarray, T_scan_preop: np.ndarray) -> FrameFit:
         """How well a pose suits a frame. Every point is heard, not only those that were fitted."""
         T_preop_scan = invert(T_scan_preop)
-        local = apply(T_preop_scan, points)
+        local = _moved(T_preop_scan, points)
         kinds, sums, information = _sort_points(
             local, self._grid, self._origin, self._table, self._regions, self.centre, self.gate_mm
         )
@@ -141,10 +140,8 @@ class Template:
         count, areas = max(sight.matched, 1), max(sight.seen_mm2 / CORRELATION_MM**2, 1.0)
         information = information + np.diag(_TO_MM**2) * 1e-6 * count
         covariance = (2 * noise_mm**2 + misfit_mm**2 * count / areas) * np.linalg.inv(information)
-        turn = np.kron(np.eye(2), T_scan_preop[:3, :3])
-        return FrameFit(
-            T_scan_preop, sight, noise_mm, misfit_mm, apply(T_scan_preop, self.centre), turn @ covariance @ turn.T
-        )
+        covariance = turned_covariance(covariance, T_scan_preop[:3, :3])
+        return FrameFit(T_scan_preop, sight, noise_mm, misfit_mm, apply(T_scan_preop, self.centre), covariance)
 
     def _associate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return _associate(points, self._grid, self._origin, self._table)
@@ -197,14 +194,25 @@ def _nearest_vertices(vertices: np.ndarray, grid: np.ndarray) -> np.ndarray:
 
 
 @compiled
+def _moved(T: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """`apply`, several times as fast on a whole frame."""
+    moved = np.empty((len(points), 3))
+    for n in range(len(points)):
+        for i in range(3):
+            moved[n, i] = T[i, 0] * points[n, 0] + T[i, 1] * points[n, 1] + T[i, 2] * points[n, 2] + T[i, 3]
+    return moved
+
+
+@inlined
 def _height(x: float, y: float, z: float, grid: np.ndarray, origin: np.ndarray, table: np.ndarray) -> tuple[int, float]:
-    """A point's nearest vertex, or -1, and its height above that vertex's tangent plane."""
-    i, j, k = (x - origin[0]) / CELL_MM, (y - origin[1]) / CELL_MM, (z - origin[2]) / CELL_MM
-    if not (0 <= i < grid.shape[0] and 0 <= j < grid.shape[1] and 0 <= k < grid.shape[2]):
-        return -1, 0.0
-    v = grid[int(i), int(j), int(k)]
-    if v < 0:
-        return -1, 0.0
+    """A point's nearest vertex, or -1, and its height above that vertex's tangent plane.
+
+    No vertex reaches the grid's border, so a point beyond it may as well be on it.
+    """
+    i = min(max(int((x - origin[0]) / CELL_MM), 0), grid.shape[0] - 1)
+    j = min(max(int((y - origin[1]) / CELL_MM), 0), grid.shape[1] - 1)
+    k = min(max(int((z - origin[2]) / CELL_MM), 0), grid.shape[2] - 1)
+    v = grid[i, j, k]
     dx, dy, dz = x - table[v, 0], y - table[v, 1], z - table[v, 2]
     height = dx * table[v, 3] + dy * table[v, 4] + dz * table[v, 5]
     beside_an_edge = dx * dx + dy * dy + dz * dz - height * height > (3 * CELL_MM) ** 2
@@ -221,7 +229,7 @@ def _associate(
     return vertices, heights
 
 
-@compiled
+@inlined
 def _accumulate(
     normal: np.ndarray, x: float, y: float, z: float, table: np.ndarray, v: int, residual: float, weight: float
 ) -> None:
