@@ -117,10 +117,20 @@ def test_benchmark_times_the_stages_and_skips_what_is_not_installed(monkeypatch)
     stages, goicp, peers, nodes = json_lines(run("benchmark", "--cases", 1, "--json", *parts))
 
     *steps, whole = stages["rows"]
-    assert len(steps) > 2 and 0 < sum(step["median_ms"] for step in steps) <= whole["median_ms"]
+    assert len(steps) > 2 and 0 < sum(step["dense_median_ms"] for step in steps) <= whole["dense_median_ms"]
     assert goicp["rows"][0]["ours_rms_mm"] < 10 and "not installed" in goicp["note"]
     assert len(peers["rows"]) >= 2 and all(row["following_error_mm"] < 3 for row in peers["rows"])
     assert nodes["rows"] == [] and "needs ROS 2" in nodes["note"]
+
+
+def test_benchmark_scores_each_peer_and_each_count_of_threads(monkeypatch):
+    monkeypatch.setattr(pygoicp, "find_spec", lambda name: None)
+    parts = [word for name in ("first-pose", "threads") for word in ("--part", name)]
+    peers, threads = (table["rows"] for table in json_lines(run("benchmark", "--cases", 1, "--json", *parts)))
+    assert [row["method"] for row in peers] == ["best", "paper, builtin", "many-start ICP", "FPFH + RANSAC + ICP"]
+    assert all(row["tre_mm"] < 20 for row in peers[:2])
+    assert [row["tre_mm"] for row in threads] == pytest.approx([peers[0]["tre_mm"]] * len(threads), abs=0.1)
+    assert len({row["go_icp_rms_mm"] for row in threads}) == 1
 
 
 def test_benchmark_names_an_unknown_part():

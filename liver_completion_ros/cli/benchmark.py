@@ -14,7 +14,19 @@ from liver_completion_ros.errors import InputError
 if TYPE_CHECKING:
     from liver_completion_ros.evaluation.reports.tables import Table
 
-PARTS = ("stages", "goicp", "first-pose", "mise", "threads", "tracking", "tracking-peers", "scaling", "nodes", "soak")
+PARTS = (
+    "stages",
+    "start-up",
+    "goicp",
+    "first-pose",
+    "mise",
+    "threads",
+    "tracking",
+    "tracking-peers",
+    "scaling",
+    "nodes",
+    "soak",
+)
 DEFAULT_PARTS = ("stages", "tracking")
 
 

@@ -15,25 +15,27 @@ from liver_completion_ros.completion.completer import FINE
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
 from liver_completion_ros.evaluation.baselines import BASELINES
 from liver_completion_ros.evaluation.benchmarks.scaling import USUAL_SIZES, measure_scaling
+from liver_completion_ros.evaluation.benchmarks.start_up import time_start_up
 from liver_completion_ros.evaluation.benchmarks.tracking import benchmark_tracking
 from liver_completion_ros.evaluation.benchmarks.tracking_peers import compare_tracking_steps
-from liver_completion_ros.evaluation.outcomes import our_method, rigid_method
+from liver_completion_ros.evaluation.outcomes import Method, our_method, rigid_method
 from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.evaluation.trials import Trial
 from liver_completion_ros.geometry.clouds import condense, spread_evenly
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import apply, mean_distance
+from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.registration import pygoicp, threads
 from liver_completion_ros.registration.goicp import go_icp, warm_up_go_icp
 from liver_completion_ros.registration.icp import icp_many
-from liver_completion_ros.registration.registrar import RegistrationOptions
+from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
 
 GO_ICP_POINTS = 200
 _SAME_POSE_MM = 2.0
+_FIRST_POSE_COLUMNS = ("median_seconds", "accepted_share", "tre_mm", "tre_where_first_accepts_mm", "over_20_mm_share")
 _NO_PY_GOICP = "py-goicp was skipped: it is not installed (see docs/install.md)."
 
 Result = TypeVar("Result")
@@ -42,42 +44,42 @@ Result = TypeVar("Result")
 class Benchmarks:
     def __init__(self, bundle: Bundle, cases: int, seed: int, device: str, limit_s: float) -> None:
         self._bundle, self._seed, self._device, self._limit_s = bundle, seed, device, limit_s
-        self._row = SimulatedRows(bundle, seed).row("paper", cases)
+        simulated = SimulatedRows(bundle, seed)
+        self._row, self._dense_row = simulated.row("paper", cases), simulated.row("paper-dense", cases)
 
     def stages(self) -> Table:
-        runs = []
-        for trial in self._trials:
-            result, seconds = timed(self._pipeline.register, trial.points)
-            runs.append((result.seconds | {"first pose": seconds}, result.accepted))
-        rows = []
-        for stage in dict.fromkeys(
-            stage for seconds, _ in sorted(runs, key=lambda run: -len(run[0])) for stage in seconds
-        ):
-            times_ms = [1e3 * seconds[stage] for seconds, _ in runs if stage in seconds]
-            rows.append({"stage": stage, "median_ms": float(np.median(times_ms)), "worst_ms": max(times_ms)})
-        accepted = sum(accepted for _, accepted in runs)
-        note = f"From points in memory, on {self._pipeline.completer.device}. Accepted: {accepted} of {len(runs)}."
-        return Table("First pose, by stage", rows, note)
+        rows, notes = dict[str, dict[str, Any]](), []
+        for view, trials in (("sparse", self._trials), ("dense", trials_of(self._dense_row, self._seed))):
+            runs = [timed(self._pipeline.register, trial.points, trial.viewpoint) for trial in trials]
+            times = [result.seconds | {"first pose": seconds} for result, seconds in runs]
+            for stage in max(times, key=len):
+                times_ms = [1e3 * each.get(stage, 0.0) for each in times]
+                cells = {f"{view}_median_ms": median(times_ms), f"{view}_worst_ms": max(times_ms)}
+                rows.setdefault(stage, {"stage": stage}).update(cells)
+            notes.append(f"{sum(result.accepted for result, _ in runs)} of {len(runs)} {view} views were accepted.")
+        note = f"From points in memory, on {self._pipeline.completer.device}. {' '.join(notes)}"
+        return Table("First pose, by stage", list(rows.values()), note)
+
+    def start_up(self) -> Table:
+        return time_start_up(self._bundle, self._trials[0].points, self._device)
 
     def first_pose(self) -> Table:
         """Every method's set-up is left out of its time."""
-        methods = {"best": our_method(self._pipeline)}
-        for solver in ("builtin", "pygoicp") if pygoicp.is_installed() else ("builtin",):
-            options = RegistrationOptions("paper", solver, deadline_s=self._limit_s if solver == "pygoicp" else None)
-            methods[f"paper, {solver}"] = our_method(Pipeline(self._bundle, options, self._device))
+        methods = {"best": our_method(self._pipeline), "paper, builtin": self._papers_pipeline("builtin")}
         methods |= {name: rigid_method(make(self._bundle)) for name, make in BASELINES.items()}
-        for name in methods.keys() - {"paper, pygoicp"}:  # which has nothing to warm up
-            methods[name](self._trials[0])
+        for method in methods.values():
+            method(self._trials[0])
+        note = _NO_PY_GOICP
+        if pygoicp.is_installed():
+            methods["paper, pygoicp"] = self._papers_pipeline("pygoicp")
+            note = f"A py-goicp search is cut off after {self._limit_s:g} s."
         measures = summarise(self._row, [score(trial, methods) for trial in self._trials])["methods"]
         rows = [
             {"method": name, "times_best": each["median_seconds"] / measures["best"]["median_seconds"]}
-            | {key: each[key] for key in ("median_seconds", "accepted_share", "tre_mm", "unchecked_tre_mm")}
+            | {key: each[key] for key in _FIRST_POSE_COLUMNS}
             for name, each in measures.items()
         ]
-        note = f"A py-goicp search is cut off after {self._limit_s:g} s." if pygoicp.is_installed() else _NO_PY_GOICP
-        return Table(
-            "First pose, beside other methods", rows, f"TRE is over accepted scans; unchecked, over all. {note}"
-        )
+        return Table("First pose, beside other methods", rows, f"Only `best` has a verdict to refuse with. {note}")
 
     def goicp(self) -> Table:
         """On perfect completions, so that the solvers are compared and not the network."""
@@ -124,24 +126,17 @@ class Benchmarks:
         return Table("The completed mesh", rows, f"The two meshes have an IoU of {iou:.4f}.")
 
     def threads(self) -> Table:
-        torch_threads, register, rows = torch.get_num_threads(), self._pipeline.register, []
+        torch_threads, ours, rows = torch.get_num_threads(), our_method(self._pipeline), []
         points = self._whole_surface(self._trials[0], np.random.default_rng(self._seed))
-        warm_up_go_icp(self._bundle.field)
         for count in sorted({1, threads.THREADS}):
             with threadpool_limits(count), threads.thread_count(count):
                 torch.set_num_threads(count)
-                times = [timed(register, trial.points)[1] for trial in self._trials]
+                measures = summarise(self._row, [score(trial, {"": ours}) for trial in self._trials])["methods"][""]
                 search, seconds = timed(go_icp, points, self._bundle.field, tolerance_mm=0.0, budget=100_000_000)
-            rows.append(
-                {
-                    "threads": count,
-                    "first_pose_s": float(np.median(times)),
-                    "go_icp_s": seconds,
-                    "go_icp_rms_mm": search.rms_mm,
-                }
-            )
+            first_pose = {key: measures[key] for key in _FIRST_POSE_COLUMNS[:3]}
+            rows.append({"threads": count, **first_pose, "go_icp_s": seconds, "go_icp_rms_mm": search.rms_mm})
         torch.set_num_threads(torch_threads)
-        return Table("One thread beside all", rows, "Go-ICP does the same work each time.")
+        return Table("One thread beside all", rows, "A first pose; and Go-ICP alone, with the same work each time.")
 
     def tracking(self) -> Table:
         clouds = {"640x480 frame": None, "segmented, 15,000 points": 15_000}
@@ -165,6 +160,18 @@ class Benchmarks:
         for usual, large in zip(rows[::2], rows[1::2], strict=True):
             large |= {f"{key}_ratio": large[key] / usual[key] for key in ("seconds", "memory_mb") if usual.get(key)}
         return Table("Ten times the usual input", rows, "Seconds are the processor's. Linear growth has a ratio of 10.")
+
+    def _papers_pipeline(self, solver: str) -> Method:
+        """Completion and Go-ICP alone: it is not charged for our cropping or our verdict."""
+        options = RegistrationOptions("paper", solver, deadline_s=self._limit_s if solver == "pygoicp" else None)
+        registrar = Registrar(self._bundle, options)
+
+        def register(points: np.ndarray, viewpoint: np.ndarray | None) -> np.ndarray:
+            completion = self._pipeline.completer.complete(points)
+            search = registrar.go_icp(points, completion, registrar.seed(completion))
+            return np.eye(4) if search is None else invert(search.T_preop_scan)
+
+        return rigid_method(register)
 
     @cached_property
     def _trials(self) -> list[Trial]:
