@@ -2,10 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
+from scipy.stats import multivariate_normal
 
-from liver_completion_ros.geometry.clouds import Completion, condense
+from liver_completion_ros.geometry.clouds import Completion, condense, spread_evenly
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid
 from liver_completion_ros.pipeline import register_patch
+from liver_completion_ros.registration import swelling
 from liver_completion_ros.registration.calibration import COVERAGE, HeldOutFit, calibrate, conformal_scale
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.patch import Patch
@@ -170,6 +173,7 @@ def test_a_wrong_completion_cannot_move_the_pose(pipeline, front, demo_body):
         ({"visible_share": 0.03}, "too small"),
         ({"over_any_surface": -5.0, "relief_mm": 0.3}, "any smooth surface"),
         ({"over_rival": 2.0}, "two poses"),
+        ({"over_bare_liver": 0.5}, "drape"),
         ({"noise_mm": 6.0, "deformation": 4.0, "raw_bound_mm": 15.0, "over_rival": 20.0}, "another liver"),
     ],
 )
@@ -203,6 +207,26 @@ def test_no_figure_and_no_threshold_that_is_nan_lets_a_scan_through(pipeline, re
     limits, good = pipeline.registrar.calibration, registered.evidence
     assert all(doubtful_fit(replace(good, **{name: np.nan}), limits) for name in vars(good))
     assert all(doubtful_fit(good, replace(limits, **{name: np.nan})) for name in vars(limits))
+
+
+def test_the_odds_of_a_drape_rest_on_the_gaussian_density():
+    rng = np.random.default_rng(0)
+    shapes, heights = [rng.normal(size=(50, count)) for count in (3, 7)], rng.normal(5, 3, 50)
+    scales, whites = rng.uniform(0.3, 3, (4, 2)), rng.uniform(0.4, 2, 4)
+    expected = []
+    for (a, b), white in zip(scales, whites, strict=True):
+        covariance = a**2 * shapes[0] @ shapes[0].T + b**2 * shapes[1] @ shapes[1].T + white**2 * np.eye(50)
+        expected.append(multivariate_normal(cov=covariance).logpdf(heights - swelling._GAPS_MM[:, None]))
+    found = swelling._log_evidences(heights, shapes, scales, whites)
+    np.testing.assert_allclose(found - 25 * np.log(2 * np.pi), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_points_are_spread_as_a_plain_farthest_point_search_spreads_them(seed):
+    points, chosen = np.random.default_rng(seed).normal(size=(301, 3)), [0]
+    for _ in range(40):
+        chosen.append(cdist(points, points[chosen]).min(axis=1).argmax())
+    assert spread_evenly(points, 41).tolist() == chosen
 
 
 def test_loose_bounds_are_refused(pipeline, demo_bundle, front, registered):

@@ -29,7 +29,7 @@ _OUTLIER_MM = 6.0
 
 
 def log_odds_of_a_gap(model: Model, fit: Fit, patch: np.ndarray) -> float:
-    """For the evenly ordered points that were fitted."""
+    """For the evenly ordered points that were fitted. Zero, even odds, for a scan that is too rough to tell."""
     near = np.flatnonzero(np.abs(fit.distances_mm[:_POINTS]) < _OUTLIER_MM)
     # With such a residual the cut takes off the error's own tails, and what is left would seem to be a precise scan.
     if len(near) < _POINTS / 4 or fit.residual_mm > _OUTLIER_MM / 2:

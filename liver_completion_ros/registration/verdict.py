@@ -9,7 +9,6 @@ from liver_completion_ros.registration.inference import DISTANT_MM, Evidence
 LEAST_POINTS = 100
 _LEAST_WIDTH_MM = 40.0
 _LEAST_RELIEF_PER_NOISE = 1.5
-_MOST_ODDS_OF_A_DRAPE = 3.0  # twenty to one
 _WAIVED_WIDENING = 1.35  # on simulations, from holding 92% of the targets to holding 97%
 _SHOW_MORE = "show more of the liver, above all its lower edge and the notch"
 
@@ -94,7 +93,7 @@ def doubtful_fit(evidence: Evidence, limits: Calibration) -> str:
             "the scan is not this liver, or is too distorted to tell: another liver would fit about as well; "
             f"check that the bundle is this patient's, or {_SHOW_MORE}"
         )
-    if evidence.over_bare_liver >= _MOST_ODDS_OF_A_DRAPE:
+    if evidence.over_bare_liver > 0:
         return (
             "the scan has the liver's shape, but swollen by about a centimetre: "
             "lift the drape, or check the camera's scale"
