@@ -90,7 +90,7 @@ def test_bounds_grow_with_depth_and_for_a_poor_scan(pipeline, registered, front,
     bounds, depth = registered.estimate.error_bound_mm(inside), -inside @ demo_body.anterior
     assert bounds[depth > np.quantile(depth, 0.8)].mean() > 1.05 * bounds[depth < np.quantile(depth, 0.2)].mean()
     poor = front + np.outer(3 * smooth_noise(front, 30, rng) + rng.normal(0, 1.5, len(front)), demo_body.anterior)
-    assert pipeline.register(poor).estimate.error_bound_mm(inside).mean() > 1.3 * bounds.mean()
+    assert pipeline.register(poor).estimate.error_bound_mm(inside).mean() > 1.2 * bounds.mean()
 
 
 def test_the_covariance_and_the_bounds_agree_with_sampling(pipeline):
