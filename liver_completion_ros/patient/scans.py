@@ -41,11 +41,11 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     if units not in (None, "mm", "m"):
         raise InputError(f"the units of a scan are mm or m, not {units!r}")
     surface, was_ras, declared_mm_per_unit = _read(Path(path))
-    valid = np.isfinite(surface.vertices).all(axis=1)
-    at_origin = ~surface.vertices.any(axis=1)
+    x, y, z = surface.vertices.T
+    valid, at_origin = np.isfinite(x) & np.isfinite(y) & np.isfinite(z), (x == 0) & (y == 0) & (z == 0)
     if at_origin.sum() > 1:  # Many depth cameras write a pixel with no return as zeros.
         valid &= ~at_origin
-    points = surface.vertices[valid]
+    points = surface.vertices.compress(valid, axis=0)
 
     notes = ["turned from RAS to LPS"] if was_ras else []
     mm_per_unit = MM_PER_UNIT[units] if units else declared_mm_per_unit or 1.0
@@ -55,8 +55,11 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
         mm_per_unit = 1000.0
         notes.append("read as metres, being too small for a scan in millimetres")
 
-    mesh = Surface(surface.vertices * mm_per_unit, surface.faces[valid[surface.faces].all(axis=1)])
-    points = _cover(mesh) if len(mesh.faces) and 1 < mesh.area_mm2 < np.inf else points * mm_per_unit
+    mesh = Surface(surface.vertices, surface.faces[valid[surface.faces].all(axis=1)])
+    if len(mesh.faces) and 1 < mesh.area_mm2 * mm_per_unit**2 < np.inf:
+        points = _cover(mesh.with_vertices(mesh.vertices * mm_per_unit))
+    else:
+        points *= mm_per_unit
     return Scan(points, mm_per_unit * (RAS_TO_LPS if was_ras else np.ones(3)), notes)
 
 
