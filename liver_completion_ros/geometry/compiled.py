@@ -9,8 +9,9 @@ _OPTIONS: dict[str, Any] = {"cache": True, "nogil": True, "fastmath": True, "err
 
 compiled = numba.njit(**_OPTIONS)
 # For helpers that make no array. They count no references: that is slow, and slower still on what threads share.
-helper = numba.njit(**_OPTIONS, _nrt=False)
-inlined = numba.njit(**_OPTIONS, _nrt=False, forceinline=True)
+_OPTIONS_OF_HELPERS: dict[str, Any] = _OPTIONS | {"_nrt": False}
+helper = numba.njit(**_OPTIONS_OF_HELPERS)
+inlined = numba.njit(**_OPTIONS_OF_HELPERS, forceinline=True)
 f32: Any = np.float32  # numba widens to 64 bits at any plain literal; to mypy these are all floats
 
 
