@@ -7,7 +7,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.nodes.memory import reuse_frame_buffers
+from liver_completion_ros.live.memory import reuse_frame_buffers
 
 EXIT_BAD_INPUT = 2
 

@@ -14,6 +14,7 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.live.follower import Follower, Status
 from liver_completion_ros.live.frames import Frame
+from liver_completion_ros.live.memory import release_free_pages
 from liver_completion_ros.live.search import Outcome, Search
 from liver_completion_ros.live.settings import TrackingSettings
 from liver_completion_ros.live.tracker import Pose
@@ -23,7 +24,6 @@ from liver_completion_ros.messages.cdr import NS_PER_S, Header
 from liver_completion_ros.nodes.base import LiverNode
 from liver_completion_ros.nodes.display import Display
 from liver_completion_ros.nodes.health import key_values
-from liver_completion_ros.nodes.memory import release_free_pages
 from liver_completion_ros.nodes.settings import RegistrationSettings, RegistrationSetup
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions

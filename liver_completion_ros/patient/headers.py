@@ -13,6 +13,8 @@ from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.patient.files import count_in_file, first_bytes, last_bytes
 from liver_completion_ros.patient.limits import check_limit
@@ -116,6 +118,11 @@ def _walk_binary_ply(content: mmap.mmap, elements: list[_PlyElement], vertex_cou
         if not any(length for length, _, _ in properties):
             at += rows * sum(layout(1, item).size for _, item, _ in properties)
             continue
+        if (triangles := _plain_triangles(content, at, rows, properties, byte_order)) is not None:
+            if triangles["corners"].max(initial=0) >= vertex_count:
+                return False
+            at += triangles.nbytes
+            continue
         for length, item, is_indices in chain.from_iterable(repeat(properties, rows)):
             count = 1
             if length:
@@ -126,6 +133,16 @@ def _walk_binary_ply(content: mmap.mmap, elements: list[_PlyElement], vertex_cou
             at += items.size
     content.seek(at)
     return True
+
+
+def _plain_triangles(content: mmap.mmap, at: int, rows: int, properties: list, byte_order: str) -> np.ndarray | None:
+    """The rows as one array, if they hold three corners each and nothing else, as nearly all files' do."""
+    length, item, is_indices = properties[0]
+    if len(properties) > 1 or not is_indices or not rows:
+        return None
+    row = np.dtype([("count", byte_order + length), ("corners", byte_order + item, 3)])
+    table = np.frombuffer(content[at : at + rows * row.itemsize], row, min(rows, (len(content) - at) // row.itemsize))
+    return table if len(table) == rows and (table["count"] == 3).all() else None
 
 
 def _walk_text_ply(content: mmap.mmap, elements: list[_PlyElement], vertex_count: int) -> bool:

@@ -41,11 +41,11 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     if units not in (None, "mm", "m"):
         raise InputError(f"the units of a scan are mm or m, not {units!r}")
     surface, was_ras, declared_mm_per_unit = _read(Path(path))
-    x, y, z = surface.vertices.T
-    valid, at_origin = np.isfinite(x) & np.isfinite(y) & np.isfinite(z), (x == 0) & (y == 0) & (z == 0)
+    finite, zero = np.isfinite(surface.vertices).T, (surface.vertices == 0).T
+    valid, at_origin = finite[0] & finite[1] & finite[2], zero[0] & zero[1] & zero[2]  # far quicker than `all`
     if at_origin.sum() > 1:  # Many depth cameras write a pixel with no return as zeros.
         valid &= ~at_origin
-    points = surface.vertices.compress(valid, axis=0)
+    points = surface.vertices if valid.all() else surface.vertices.compress(valid, axis=0)
 
     notes = ["turned from RAS to LPS"] if was_ras else []
     mm_per_unit = MM_PER_UNIT[units] if units else declared_mm_per_unit or 1.0
@@ -58,8 +58,8 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     mesh = Surface(surface.vertices, surface.faces[valid[surface.faces].all(axis=1)])
     if len(mesh.faces) and 1 < mesh.area_mm2 * mm_per_unit**2 < np.inf:
         points = _cover(mesh.with_vertices(mesh.vertices * mm_per_unit))
-    else:
-        points *= mm_per_unit
+    elif mm_per_unit != 1:
+        points = points * mm_per_unit
     return Scan(points, mm_per_unit * (RAS_TO_LPS if was_ras else np.ones(3)), notes)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.live.memory import release_free_pages
 from liver_completion_ros.patient.export import ply_bytes
 from liver_completion_ros.patient.model import load_anatomy
 from liver_completion_ros.patient.scans import read_scan
@@ -39,22 +40,25 @@ def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10)
     with tempfile.TemporaryDirectory() as folder:
         for what, usual in usual_sizes.items():
             warm_up = _write(what, usual // 1000, Path(folder) / "warm_up")
-            for size in (usual, factor * usual):
+            for size, reads in ((usual, factor), (factor * usual, 1)):
                 path = _write(what, size, Path(folder) / "input")
                 # A process's peak memory cannot be reset, and one that the fork server makes inherits none of ours.
                 with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
-                    results.append(Scaling(what, size, *process.submit(_measure, what, warm_up, path).result()))
+                    results.append(Scaling(what, size, *process.submit(_measure, what, warm_up, path, reads).result()))
     return results
 
 
-def _measure(what: str, warm_up: Path, path: Path) -> tuple[float, float]:
+def _measure(what: str, warm_up: Path, path: Path, reads: int) -> tuple[float, float]:
+    """A run is `reads` reads, so that both sizes are timed for equally long: the best of short runs is partly luck."""
     read = read_scan if what == "points" else load_anatomy
     read(warm_up)
     before_mb, seconds = psutil.Process().memory_info().rss / 1e6, []
     for _ in range(3):  # A virtual machine may be slow to hand out memory that it has not handed out before.
         start = time.process_time()
-        read(path)
-        seconds.append(time.process_time() - start)
+        for _ in range(reads):
+            release_free_pages()  # A user's one read finds no memory ready, whatever its size.
+            read(path)
+        seconds.append((time.process_time() - start) / reads)
     return min(seconds), _peak_mb() - before_mb
 
 
