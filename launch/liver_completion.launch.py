@@ -1,10 +1,14 @@
 """Both nodes, and optionally a bag and RViz. `ros2 launch --show-args` lists the arguments."""
 
 import os
-from pathlib import Path
+import tempfile
+from collections import defaultdict
+from pathlib import Path, PurePosixPath
 
+import yaml
 from ament_index_python.packages import get_package_share_directory
-from launch.actions import DeclareLaunchArgument, ExecuteProcess, OpaqueFunction
+from launch.actions import DeclareLaunchArgument, ExecuteProcess, OpaqueFunction, RegisterEventHandler
+from launch.event_handlers import OnShutdown
 from launch_ros.actions import Node
 from launch_ros.parameter_descriptions import ParameterValue
 
@@ -13,6 +17,7 @@ from launch import LaunchDescription
 PACKAGE = "liver_completion_ros"
 CONFIG = Path(get_package_share_directory(PACKAGE)) / "config"
 EXIT_BAD_INPUT = 2
+READ_AHEAD = 20  # messages. The player's default of 1,000 is 5 to 10 GB of clouds.
 
 # Arguments that set the parameter of the same name. One that is left empty leaves it to the params file.
 PARAMETERS = {
@@ -50,27 +55,25 @@ def generate_launch_description():
 
 def processes(context):
     given = context.launch_configurations
-    parameters = {"patient": ParameterValue(given["patient"], value_type=str)}
-    if given["bag"]:
-        parameters["use_sim_time"] = True
+    parameters = {"patient": given["patient"]} | ({"use_sim_time": True} if given["bag"] else {})
     for name, (kind, _) in PARAMETERS.items():
         if given[name]:
-            parameters[name] = (
-                is_true(name, given[name]) if kind is bool else ParameterValue(given[name], value_type=str)
-            )
+            parameters[name] = is_true(name, given[name]) if kind is bool else given[name]
     remappings = [("points", given["points"])]
     if given["mask"]:
         parameters["use_mask"] = True
         remappings.append(("mask", given["mask"]))
-    params_file = existing("params_file", given["params_file"])
+    params_file, in_file = params_file_without(existing("params_file", given["params_file"]), parameters)
+    typed = {name: ParameterValue(value, value_type=type(value)) for name, value in parameters.items()}
     common = {"namespace": given["namespace"] or None, "remappings": remappings}
 
-    actions = [
+    actions = [RegisterEventHandler(OnShutdown(on_shutdown=lambda *_: params_file.close()))]
+    actions += [
         Node(
             package=PACKAGE,
             executable=f"{stage}_node",
             name=f"{stage}_node",
-            parameters=[params_file, parameters],
+            parameters=[params_file.name, typed],
             output="screen",
             respawn=is_true("respawn", given["respawn"]),
             respawn_delay=1.0,
@@ -81,17 +84,61 @@ def processes(context):
         if given["nodes"] in ("both", stage)
     ]
     if given["bag"]:
-        profile = os.environ.get("FASTRTPS_DEFAULT_PROFILES_FILE", str(CONFIG / "fastdds_large_clouds.xml"))
-        play = ["ros2", "bag", "play", existing("bag", given["bag"]), "--loop", "--clock"]
-        actions.append(
-            ExecuteProcess(cmd=play, additional_env={"FASTRTPS_DEFAULT_PROFILES_FILE": profile}, output="screen")
-        )
+        actions += playing(given, in_file)
     if is_true("rviz", given["rviz"]):
         frame = given["rviz_frame"] or given["fixed_frame"]
         arguments = ["-d", str(CONFIG / "liver_completion.rviz"), *(["-f", frame] if frame else [])]
         sim_time = {"use_sim_time": parameters.get("use_sim_time", False)}
         actions.append(Node(package="rviz2", executable="rviz2", arguments=arguments, parameters=[sim_time], **common))
     return actions
+
+
+def params_file_without(path, names):
+    """A temporary copy that lacks these parameters, and the values that the file gives to each parameter.
+
+    rclpy ranks a file's sections by their names and their order, so an argument wins for certain only if none is left.
+    """
+    values = defaultdict(list)
+
+    def strip(section):
+        for key, content in section.value if isinstance(section, yaml.MappingNode) else []:
+            if key.value == "ros__parameters" and isinstance(content, yaml.MappingNode):
+                for name, value in content.value:
+                    values[name.value] += [value.value] if isinstance(value, yaml.ScalarNode) else []
+                content.value = [(name, value) for name, value in content.value if name.value not in names]
+            else:
+                strip(content)
+
+    try:
+        tree = yaml.compose(Path(path).read_bytes())  # Unlike loading, this keeps each value as it is spelt.
+    except yaml.YAMLError as error:
+        raise ValueError(f"params_file: {path} is not YAML: {' '.join(str(error).split())}") from None
+    strip(tree)
+    copy = tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=f"_{Path(path).name}")  # noqa: SIM115
+    copy.write(yaml.serialize(tree) if tree else "{}")
+    copy.flush()
+    return copy, values
+
+
+def playing(given, in_file):
+    """Only the nodes' inputs are played, for a recording may hold the poses and the status of an earlier run."""
+
+    def topic(name):
+        return str(PurePosixPath("/", given["namespace"], name))
+
+    topics, remap, actions = [topic(given["points"]), topic(given["mask"] or "mask"), "/tf_static"], [], []
+    if given["fixed_frame"] or given["rviz_frame"] or any(in_file["fixed_frame"]):
+        topics.append("/tf")
+        remap = ["--remap", f"/tf:={topic('liver/recorded_tf')}"]
+        livers = [name for name in ("liver_preop", given["liver_frame"], *in_file["liver_frame"]) if name]
+        actions.append(
+            Node(package=PACKAGE, executable="recorded_tf", namespace=given["namespace"] or None, arguments=livers)
+        )
+    play = ["ros2", "bag", "play", existing("bag", given["bag"]), "--loop", "--clock"]
+    play += ["--read-ahead-queue-size", str(READ_AHEAD), "--topics", *topics, *remap]
+    profile = os.environ.get("FASTRTPS_DEFAULT_PROFILES_FILE", str(CONFIG / "fastdds_large_clouds.xml"))
+    environment = {"FASTRTPS_DEFAULT_PROFILES_FILE": profile}
+    return [*actions, ExecuteProcess(cmd=play, additional_env=environment, output="screen")]
 
 
 def is_true(name, text):

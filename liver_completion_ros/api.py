@@ -23,7 +23,7 @@ File = Path | str
 def inspect(model: File, label: str | int | None = None) -> dict[str, Any]:
     """A model's volume, extent, repairs and warnings, as `inspect --json` prints them."""
     from liver_completion_ros.evaluation.reports.inspection import summarise
-    from liver_completion_ros.patient.model import load_anatomy
+    from liver_completion_ros.io.models import load_anatomy
 
     return summarise(load_anatomy(model, label))
 
@@ -44,7 +44,7 @@ def prepare(
     progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
 ) -> Bundle:
     """Checks all input, then writes the bundle `out` and its report. A stopped call goes on where it was."""
-    from liver_completion_ros.patient.model import load_anatomy
+    from liver_completion_ros.io.models import load_anatomy
 
     out = Path(out)
     if out.is_dir():
@@ -122,9 +122,10 @@ class Patient:
     def register(self, scan: File | np.ndarray, viewpoint: np.ndarray | None = None) -> Result:
         """`scan` is a file or (n, 3) points in mm; `viewpoint` is the camera's position in their frame, in mm."""
         if isinstance(scan, File):
-            from liver_completion_ros.patient.scans import read_scan
+            from liver_completion_ros.io.scans import open_scan
 
-            scan = read_scan(scan)
+            opened = open_scan(scan)
+            scan, viewpoint = opened.points, opened.viewpoint if viewpoint is None else viewpoint
         camera = None if viewpoint is None else _as_points([viewpoint], "viewpoint")[0]
         if camera is not None and not np.isfinite(camera).all():
             raise InputError("viewpoint: must be three finite numbers")
@@ -148,7 +149,7 @@ class Patient:
 
     def save(self, result: Result, folder: File) -> list[Path]:
         """Writes the registered anatomy for 3D Slicer in place of any there; for a refusal, only removes that."""
-        from liver_completion_ros.patient.export import remove_registration, write_registration
+        from liver_completion_ros.io.exports import remove_registration, write_registration
 
         remove_registration(folder)
         if result.estimate is None or result.error_bound_mm is None:
@@ -157,8 +158,8 @@ class Patient:
         return write_registration(folder, self.bundle.anatomy, self.landmarks, T, move, result.error_bound_mm)
 
     def _checked(self, given: File | np.ndarray, ignore_warnings: bool) -> Landmarks:
-        from liver_completion_ros.patient.doubts import landmark_doubts
-        from liver_completion_ros.patient.landmarks import read_landmarks
+        from liver_completion_ros.io.landmarks import read_landmarks
+        from liver_completion_ros.patient.plausibility import landmark_doubts
 
         if isinstance(given, File):
             source, landmarks = str(given), read_landmarks(Path(given))

@@ -1,5 +1,9 @@
-"""The one error that users see."""
+"""How a command can end, other than well."""
 
 
 class InputError(ValueError):
     """Something that the user gave us cannot be used. The message is one line that names the cause."""
+
+
+class Refused(Exception):
+    """A command has said why it gives no pose. Nothing else exits with 1."""

@@ -3,22 +3,24 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
+import psutil
 import pytest
 
 from liver_completion_ros import api
 from liver_completion_ros.cli.main import main
 from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.transforms import apply, mean_distance, random_rigid
+from liver_completion_ros.io.exports import ply_bytes
+from liver_completion_ros.io.meshes import read_mesh
 from liver_completion_ros.patient.bundle import load_bundle
-from liver_completion_ros.patient.export import ply_bytes
-from liver_completion_ros.patient.meshes import read_mesh
 from liver_completion_ros.preparation.validation import calibrate_and_validate
 from liver_completion_ros.preparation.workspace import workspace_for
 
@@ -50,18 +52,29 @@ def files(demo_bundle, tmp_path_factory):
     return folder
 
 
+def is_alive(process):
+    """Where nothing reaps orphans, they stay as zombies."""
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 @pytest.fixture(scope="module")
 def prepared(files):
     """A smoke bundle whose first `prepare` was killed, and what that one had saved."""
     bundle, work = files / "patient.bundle", files / "patient.bundle.partial"
     command = [*COMMAND, "prepare", files / "liver.ply", "--out", bundle, "--preset", "smoke", "--seed", "3"]
     command += ["--structure", f"tumour={files / 'tumour.ply'}", "--landmarks", files / "landmarks.csv"]
-    with subprocess.Popen(command, start_new_session=True, stderr=subprocess.DEVNULL) as first:
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
         while len(list(work.glob("simulating-*"))) < 3:
             assert first.poll() is None
             time.sleep(0.05)
-        os.killpg(first.pid, signal.SIGKILL)
-    assert not bundle.exists()
+        workers = psutil.Process(first.pid).children(recursive=True)
+        first.kill()
+    deadline_s = time.monotonic() + 30
+    while any(map(is_alive, workers)) and time.monotonic() < deadline_s:
+        time.sleep(0.1)
+    assert workers and not any(map(is_alive, workers)) and not bundle.exists()
     return bundle, subprocess.run(command, capture_output=True, text=True)
 
 
@@ -141,6 +154,26 @@ def test_bad_input_is_one_line_and_status_2(run, demo_bundle_path, files, tmp_pa
         status, printed, error = run(*arguments)
         assert (status, printed, len(error.splitlines())) == (2, "", 1) and words in error, error
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == bad
+
+
+def test_a_crash_never_exits_as_a_refusal_does(run, demo_bundle_path, files, monkeypatch):
+    for error in ZeroDivisionError(), BrokenPipeError(32, "Broken pipe"), EOFError():
+        with monkeypatch.context() as patch:
+            patch.setattr(api, "load_bundle", Mock(side_effect=error))
+            for stream in "stdout", "stderr":  # typer replaces them at a broken pipe
+                patch.setattr(sys, stream, getattr(sys, stream))
+            assert run("register", demo_bundle_path, files / "scan.xyz")[0] == 3
+
+
+def test_a_full_disk_leaves_no_part_of_a_registration(demo_bundle_path, files, tmp_path):
+    command = [*COMMAND, "register", demo_bundle_path, files / "scan.xyz", "--out", tmp_path]
+    # With no room the kernels' cache would be given up, which is not what is tested here.
+    script = "import liver_completion_ros.geometry.compiled, resource, runpy\n"
+    script += "resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))\n"
+    script += f"runpy.run_module({command[2]!r}, run_name='__main__')"
+    done = subprocess.run([sys.executable, "-c", script, *command[3:]], capture_output=True, text=True)
+    assert done.returncode == 2 and "cannot be written" in done.stderr
+    assert not list(tmp_path.glob("*/*"))
 
 
 def test_saved_work_survives_a_full_disk_but_not_a_change_of_input(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from liver_completion_ros.completion.training import Trainer
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import condense
 from liver_completion_ros.geometry.isosurface import isosurface
-from liver_completion_ros.geometry.raycasting import Scene
+from liver_completion_ros.geometry.solids import contains
 from liver_completion_ros.geometry.transforms import apply, mean_distance, random_rigid
 from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.simulation.cases import simulated_case
@@ -96,7 +96,7 @@ def test_the_completion_is_the_whole_deformed_liver(pipeline, demo_body, cases):
     overlaps, position_errors_mm = [], []
     for case in cases:
         completion, truth = pipeline.completer.complete(case.points), case.move(demo_body.interior)
-        shared_ml = Scene(completion.mesh).contains(truth).mean() * demo_body.surface.volume_ml
+        shared_ml = contains(completion.mesh, truth).mean() * demo_body.surface.volume_ml
         overlaps.append(shared_ml / (completion.mesh.volume_ml + demo_body.surface.volume_ml - shared_ml))
         position_errors_mm.append(mean_distance(case.move(completion.preop_points), completion.points))
     assert np.median(overlaps) > 0.75 and np.median(position_errors_mm) < 12

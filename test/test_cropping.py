@@ -9,9 +9,9 @@ from scipy.spatial import KDTree
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.transforms import apply, random_rigid
+from liver_completion_ros.io.scans import read_scan
 from liver_completion_ros.live.frames import crop_frame
 from liver_completion_ros.live.settings import CropSettings, LiveSettings, TrackingSettings, parse_settings
-from liver_completion_ros.patient.scans import read_scan
 from liver_completion_ros.registration.candidates import find_candidates
 from liver_completion_ros.simulation.phantom import synthetic_anatomy
 from liver_completion_ros.simulation.theatre import Theatre

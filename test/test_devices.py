@@ -8,8 +8,10 @@ import torch
 
 from liver_completion_ros.completion.baseline import OccNet
 from liver_completion_ros.completion.completer import Completer
+from liver_completion_ros.completion.device import choose_device
 from liver_completion_ros.completion.network import VnOccNet
 from liver_completion_ros.completion.training import Trainer
+from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.transforms import fit_rigid, mean_distance
 from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.preparation.stages import simulate_samples
@@ -47,6 +49,14 @@ def test_completing_makes_no_tensor_on_the_default_device(pipeline, scan):
     with torch.device("meta"):  # Such a tensor would now be on another device than the network's.
         found = pipeline.completer.complete(scan, mesh=False)
     np.testing.assert_array_equal(found.points, expected.points)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this torch can run on its GPU")
+def test_a_gpu_that_torch_cannot_run_on_is_not_chosen(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choose_device("auto").type == "cpu"
+    with pytest.raises(InputError, match="cannot run on this GPU"):
+        choose_device("cuda")
 
 
 @needs_cuda

@@ -14,7 +14,7 @@ from liver_completion_ros.evaluation.accuracy import trials_of
 from liver_completion_ros.evaluation.measured_rows import MeasuredScan, read_truth
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
-from liver_completion_ros.patient.export import ply_bytes
+from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.registration import pygoicp
 
 NAME = "DoeJane"

@@ -17,6 +17,7 @@ from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.evaluation.tetrahedra import POISSON_RATIO, TetrahedralLiver
 from liver_completion_ros.evaluation.trials import Row, Trial, Truth
 from liver_completion_ros.geometry.raycasting import Scene
+from liver_completion_ros.geometry.solids import contains
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, mean_distance, random_rigid, rigid, unit
 
@@ -98,7 +99,7 @@ def test_a_simulated_trial_repeats_and_its_truth_is_in_the_scans_frame(demo_bund
     np.testing.assert_array_equal(trial.points, again.points)
     scene = Scene(trial.truth.surface)
     assert np.median(scene.distance(trial.points)) < 4
-    assert scene.contains(trial.truth.targets).mean() > 0.95
+    assert contains(trial.truth.surface, trial.truth.targets).mean() > 0.95
     assert (trial.viewpoint is not None) == name.endswith("dense")
     assert score(trial, {}).best_rigid_tre_mm > 1.5
 

@@ -16,7 +16,7 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.experiments import completion, registration
 from liver_completion_ros.evaluation.experiments.study import SIZES, mean_and_spread, rank_sum_p
 from liver_completion_ros.geometry.transforms import apply, frame_along, random_rigid, random_rotations, unit
-from liver_completion_ros.patient.export import ply_bytes
+from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.simulation.views import fixed_viewpoints, paper_view
 

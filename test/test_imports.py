@@ -10,8 +10,11 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "liver_completion_ros"
 LAYERS = [
     "errors",
+    "files",
+    "processes",
     "geometry",
     "patient",
+    "io",
     "simulation",
     "completion",
     "registration",

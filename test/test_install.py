@@ -1,6 +1,8 @@
 """The committed package, installed away from the checkout and run with no ROS."""
 
 import os
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -50,3 +52,26 @@ def test_every_committed_file_of_the_package_is_installed(installed):
 def test_a_node_says_that_it_needs_ros(installed, node):
     result = run(installed, installed / "bin" / node)
     assert (result.returncode, result.stderr) == (2, f"{node}: rclpy is missing: source ROS 2 first\n")
+
+
+@pytest.mark.parametrize("has_a_home", [True, False])
+def test_kernels_compile_in_an_install_that_cannot_be_written_and_say_so(installed, tmp_path, monkeypatch, has_a_home):
+    """Root may write to any folder, so a file stands where the cache's folder would."""
+    site = shutil.copytree(installed, tmp_path / "site", ignore=shutil.ignore_patterns("__pycache__", "share"))
+    for folder in site.glob("liver_completion_ros/**/"):
+        (folder / "__pycache__").touch()
+    monkeypatch.setenv("HOME", str(tmp_path) if has_a_home else os.devnull)
+    for name in "XDG_CACHE_HOME", "NUMBA_CACHE_DIR":
+        monkeypatch.delenv(name, raising=False)
+    script = "import numpy; from liver_completion_ros.geometry.clouds import spread_evenly as spread\n"
+    script += "print(spread(numpy.diag([1, 2, 9]), 2))"
+    first, second = (run(site, sys.executable, "-c", script) for _ in range(2))
+    assert first.stdout == second.stdout == "[0 2]\n"
+    assert first.stderr.count("Compiling") == 1 and ("Compiling" in second.stderr) != has_a_home
+
+
+def test_package_xml_names_no_python_package_that_setup_py_lacks():
+    keys = re.findall(r"<exec_depend>python3-(.*?)(?:-pip)?<", (ROOT / "package.xml").read_text())
+    names = {"pytorch": "torch", "skimage": "scikit-image", "yaml": "pyyaml"}
+    required = re.findall(r'^ +"([\w-]+)>=', (ROOT / "setup.py").read_text().lower(), re.M)
+    assert keys and {names.get(key, key) for key in keys} <= set(required)

@@ -1,6 +1,9 @@
 """The real launch file, with ROS's own libraries as the downstream user. `colcon test` runs these."""
 
+import os
+import shutil
 import subprocess
+import tempfile
 import time
 import unittest
 from pathlib import Path
@@ -19,6 +22,7 @@ import tf_transformations
 from ament_index_python.packages import get_package_share_directory
 from geometry_msgs.msg import TransformStamped
 from launch.actions import GroupAction, IncludeLaunchDescription
+from rcl_interfaces.srv import GetParameters
 from rclpy.time import Time
 from sensor_msgs.msg import PointCloud2
 from sensor_msgs_py import point_cloud2
@@ -27,7 +31,7 @@ from std_msgs.msg import Header
 from launch import LaunchDescription
 from liver_completion_ros.geometry.transforms import apply, mean_distance
 from liver_completion_ros.nodes.trials.network import use_private_network
-from liver_completion_ros.nodes.trials.rig import START_UP_S, Rig, wait_for
+from liver_completion_ros.nodes.trials.rig import START_UP_S, Rig, end, wait_for
 from liver_completion_ros.patient.bundle import demo_bundle_path, load_bundle
 from liver_completion_ros.simulation.theatre import Theatre
 
@@ -155,6 +159,43 @@ class TestRunning(unittest.TestCase):
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)
         assert result.returncode != 0
         assert "not a patient bundle" in result.stdout and "Traceback" not in result.stdout + result.stderr
+
+    def launch(self, folder, *arguments, **environment):
+        command = ["ros2", "launch", PACKAGE, LAUNCH_FILE, f"patient:={demo_bundle_path()}", *arguments]
+        process = subprocess.Popen(command, env=os.environ | environment, cwd=folder)
+        self.rig.cleanup.callback(end, process)
+        return process
+
+    def folder(self):
+        return Path(self.rig.cleanup.enter_context(tempfile.TemporaryDirectory()))
+
+    def test_arguments_beat_every_section_of_a_params_file(self):
+        folder, names = self.folder(), ["patient", "allow_unvalidated", "liver_frame"]
+        values = "ros__parameters: {patient: old.bundle, allow_unvalidated: true, liver_frame: '1e3'}"
+        sections = ["/own/registration_node", "/**", "/**/registration_node", "/*/registration_node"]
+        (folder / "my.yaml").write_text("".join(f"{section}:\n  {values}\n" for section in sections))
+        arguments = "params_file:=my.yaml", "allow_unvalidated:=false", "namespace:=own", "nodes:=registration"
+        self.rig.wait_until_active("/own/registration_node", self.launch(folder, *arguments))
+        found = self.rig.call(GetParameters, "/own/registration_node/get_parameters", names=names).values
+        assert (found[0].string_value, found[1].bool_value, found[2].string_value) == (
+            str(demo_bundle_path()),
+            False,
+            "1e3",
+        )
+
+    def test_a_bag_plays_only_the_inputs_and_reads_little_ahead(self):
+        """What `ros2 bag play` is asked to do. The player itself is not run."""
+        folder = self.folder()
+        (folder / "ros2").write_text(
+            f'#!/bin/sh\n[ "$1" = bag ] || exec {shutil.which("ros2")} "$@"\necho "$@" >asked\n'
+        )
+        (folder / "ros2").chmod(0o755)
+        arguments = f"bag:={folder}", "namespace:=b", "points:=cam/points", "fixed_frame:=base", "nodes:=registration"
+        self.launch(folder, *arguments, PATH=f"{folder}:{os.environ['PATH']}")
+        asked = wait_for(lambda: (folder / "asked").exists() and (folder / "asked").read_text())
+        topics = "--topics /b/cam/points /b/mask /tf_static /tf --remap /tf:=/b/liver/recorded_tf"
+        assert asked == f"bag play {folder} --loop --clock --read-ahead-queue-size 20 {topics}\n"
+        wait_for(lambda: self.rig.node.count_subscribers("/b/liver/recorded_tf"))
 
 
 @launch_testing.post_shutdown_test()

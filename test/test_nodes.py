@@ -1,5 +1,6 @@
 """Both nodes as processes, over real DDS. Most tests share one pair, as a day in theatre would."""
 
+import os
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ pytest.importorskip("rclpy", reason="needs ROS 2: source it, or run `make setup`
 
 import yaml
 from diagnostic_msgs.msg import DiagnosticStatus
-from geometry_msgs.msg import PoseWithCovarianceStamped
+from geometry_msgs.msg import PoseWithCovarianceStamped, TransformStamped
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState, GetState
 from rcl_interfaces.srv import DescribeParameters, SetParameters
@@ -22,6 +23,7 @@ from rclpy.parameter import Parameter
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, PointCloud2
 from std_srvs.srv import Trigger
+from tf2_msgs.msg import TFMessage
 from visualization_msgs.msg import Marker, MarkerArray
 
 from liver_completion_ros.geometry.transforms import apply, mean_distance
@@ -33,7 +35,7 @@ from liver_completion_ros.nodes import settings
 from liver_completion_ros.nodes.health import read_values
 from liver_completion_ros.nodes.trials.camera import CAMERA_FRAME, Camera, View
 from liver_completion_ros.nodes.trials.picture import marker_triangles
-from liver_completion_ros.nodes.trials.rig import STAGES, Rig, end, wait_for
+from liver_completion_ros.nodes.trials.rig import STAGES, Rig, end, node_command, wait_for
 from liver_completion_ros.patient.bundle import save_bundle
 from liver_completion_ros.simulation.theatre import Theatre
 
@@ -222,6 +224,19 @@ def test_services(rig, camera, views, check):
     assert rig.call(Trigger, "/liver/reset").message.startswith("searching")
 
 
+def test_a_change_of_frame_that_ends_a_freeze_or_goes_on_is_named(rig, camera, shots, views):
+    show(rig, camera, views["here"])
+    wait_for(lambda: rig.call(Trigger, "/liver/freeze").success)
+    other = View(cloud_bytes(Header(0, "wrist"), shots["here"].xyz_m), shots["here"].T_camera_preop)
+    show(rig, camera, other)
+    wait_for(lambda: rig.status()["frozen"] == "false")
+    assert (
+        f"freeze has ended, because the clouds' frame_id changed from {CAMERA_FRAME} to wrist" in rig.status()["reason"]
+    )
+    camera.stream([other, views["here"]])
+    wait_for(lambda: f"alternates between {CAMERA_FRAME} and wrist" in rig.status()["reason"])
+
+
 def test_bad_messages_are_named_and_stop_nothing(rig, camera, shots, views, check):
     header, liver = Header(0, CAMERA_FRAME), shots["here"].segmented(2000)
     whole = cloud_bytes(header, liver)
@@ -281,6 +296,8 @@ def test_parameters_are_described_and_checked(rig, camera, views):
 def test_the_lifecycle(rig, camera, views, check, demo_bundle_path):
     assert rig.call(GetState, f"{REGISTRATION}/get_state").current_state.label == "active"
     show(rig, camera, views["here"])
+    for invalid in Transition.TRANSITION_CONFIGURE, Transition.TRANSITION_ACTIVATE, 200:
+        assert not transition(rig, REGISTRATION, invalid)
     assert transition(rig, REGISTRATION, Transition.TRANSITION_DEACTIVATE)
     since_ns = time.time_ns()
     wait_for(lambda: "not active" in rig.status()["reason"])
@@ -393,6 +410,33 @@ def test_bad_input_ends_a_node_with_one_line(rig, demo_bundle, demo_bundle_path,
             assert rig.start("registration", "/bad", log=log, **parameters).wait(60) == 2
         (line,) = (tmp_path / "log").read_text().splitlines()
         assert cause in line
+
+
+@pytest.mark.parametrize("content", ["max_range_m: 1.0", "/**:\n  ros__parameters:\n    box_min_m: [0, 0.5, 1]", None])
+def test_a_params_file_that_ros_rejects_gives_one_line(rig, tmp_path, content):
+    if content:
+        (tmp_path / "my.yaml").write_text(content)
+    command = [*node_command("registration"), "--ros-args", "--params-file", tmp_path / "my.yaml"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 2 and "my.yaml" in line
+
+
+def test_a_node_starts_in_a_home_that_cannot_be_written(rig, demo_bundle_path, monkeypatch):
+    monkeypatch.setenv("HOME", os.devnull)
+    node = rig.start("registration", "/homeless", patient=demo_bundle_path)
+    rig.wait_until_active("/homeless/registration_node", node)
+    assert end(node) == 0
+
+
+def test_a_bags_tf_is_passed_on_without_its_old_poses(rig):
+    script = "from liver_completion_ros.nodes.recorded_tf import main; main()"
+    relay = subprocess.Popen([sys.executable, "-c", script, "old_liver"])
+    rig.cleanup.callback(end, relay)
+    bag = rig.node.create_publisher(TFMessage, "/liver/recorded_tf", 10)
+    transforms = [TransformStamped(child_frame_id=child) for child in ("old_liver", "/old_liver", "wrist")]
+    wait_for(lambda: bag.publish(TFMessage(transforms=transforms)) or rig.poses("wrist"))
+    assert not rig.poses("old_liver") and not rig.poses("/old_liver") and end(relay) == 0
 
 
 def test_the_config_file_and_the_manual_have_every_parameter():

@@ -22,10 +22,10 @@ from liver_completion_ros.evaluation.benchmarks.scaling import measure_scaling
 from liver_completion_ros.evaluation.reports.patient import write_patient_report
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import apply, random_rigid
+from liver_completion_ros.io.exports import remove_registration, write_registration
+from liver_completion_ros.io.landmarks import read_landmarks
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 from liver_completion_ros.patient.bundle import Bundle, save_bundle
-from liver_completion_ros.patient.export import remove_registration, write_registration
-from liver_completion_ros.patient.landmarks import read_landmarks
 
 MARKUP = '</script><img src=x onerror="document.title=`ran`">'
 ANATOMY = Anatomy(

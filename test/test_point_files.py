@@ -1,5 +1,6 @@
 import json
 import struct
+import tracemalloc
 
 import numpy as np
 import open3d as o3d
@@ -10,8 +11,8 @@ from scipy.spatial import cKDTree
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
-from liver_completion_ros.patient.landmarks import read_landmarks
-from liver_completion_ros.patient.scans import open_scan, read_scan
+from liver_completion_ros.io.landmarks import read_landmarks
+from liver_completion_ros.io.scans import open_scan, read_scan
 
 POINTS = np.array([[-65.5, 20.25, -1382.75], [17.0, -8.5, 3.0]])
 UNNAMED, NAMED = ("landmark 1", "landmark 2"), ("Tumör 1", "b")
@@ -43,6 +44,16 @@ FCSV = (
         ("label,r,a,s,defined\nTumör 1,65.5,-20.25,-1382.75,1\nb,-17,8.5,3,1\n", NAMED),
         ("label,l,p,s,defined\nTumör 1,-65.5,20.25,-1382.75,1\nb,17,-8.5,3,1\n", NAMED),
         (FCSV.format("0"), NAMED),
+        (FCSV.format("RAS").replace(",,\n", ",,,2,0\n") + "n_2,,,,0,0,0,1,1,1,0,c,,,3,0\n", NAMED),
+        ("label,l,p,s,defined\nTumör 1,-65.5,20.25,-1382.75,1\nc,0,0,0,0\nb,17,-8.5,3,1\n", NAMED),
+        ("#1 lesion,-65.5,20.25,-1382.75\nTotal,17,-8.5,3\n", ("#1 lesion", "Total")),
+        ('name,x,y,z\n"#a",-65.5,20.25,-1382.75\n# b,1,2,3\nRAS,17,-8.5,3\n', ("#a", "RAS")),
+        ("# from ras_pi_01, for RAS case 3\n-65.5,20.25,-1382.75\n17,-8.5,3", UNNAMED),
+        ("# frame: camera_link, in mm (LPS)\n-65.5,20.25,-1382.75\n17,-8.5,3", UNNAMED),
+        ("# space: RAS\n# units: cm\n6.55,-2.025,-138.275\n-1.7,.85,.3", UNNAMED),
+        ("x,y,z,Frame,Unit\n6.55,-2.025,-138.275,ras,cm\n-1.7,.85,.3,ras,cm", UNNAMED),
+        ("x in centimeters,y in centimeters,z in centimeters\n-6.55,2.025,-138.275\n1.7,-.85,.3", UNNAMED),
+        ("x_RAS,y_RAS,z_RAS\n65.5,-20.25,-1382.75\n-17,8.5,3", UNNAMED),
         (FCSV.format("RAS"), NAMED),
     ],
 )
@@ -73,6 +84,16 @@ def test_landmarks_as_people_and_spreadsheets_save_them(tmp_path, text, names, e
         ("1.5;2.5;1,382\n", "decimal mark"),
         ("x1,y1,z1,x2,y2,z2\n1,2,3,4,5,6\n", "several sets"),
         ("x,y,z\n", "no landmarks"),
+        ("x (ft),y (ft),z (ft)\n1,2,3\n", "'ft' is not known"),
+        ("x_px,y_px,z_px\n1,2,3\n", "'px' is not known"),
+        ("x,y,z\ndm,dm,dm\n1,2,3\n", "'dm' is not known"),
+        ("x (mm),y (cm),z (mm)\n1,2,3\n", "different units"),
+        ("x,y,z,space\n1,2,3,LAS\n", "'LAS' is not known"),
+        ("x,y,z,space\n1,2,3,LPS\n1,2,3,RAS\n", "both LPS and RAS"),
+        ("Targets in cm\n1,2,3\n", "mentions 'cm'"),
+        ("# converted from RAS coordinates\n1,2,3\n", "mentions RAS"),
+        ("a,1,2,3,RAS\n", "mentions RAS"),
+        ("a,1,2,3\n#b,4,5,6\n", "line 2 may be a point or a comment"),
         ("Dear colleague\n", "no line of three numbers"),
         (FCSV.format("2"), "LPS or RAS"),
         ("PK\x03\x04\0\0\0", "not a text file"),
@@ -184,6 +205,25 @@ def test_a_pcd_may_hold_doubles_or_pcls_padding(tmp_path, fields, row):
     header = f"VERSION .7\nFIELDS {fields}\nWIDTH 2\nHEIGHT 1\nPOINTS 2\nDATA binary\n"
     (tmp_path / "a.pcd").write_bytes(header.encode() + b"".join(struct.pack(row, *point) for point in POINTS))
     assert read_scan(tmp_path / "a.pcd") == pytest.approx(POINTS)
+
+
+@pytest.mark.parametrize(("written", "camera"), [("0.1 -0.2 0.3", [100, -200, 300]), ("0 0 0", None)])
+def test_a_pcd_says_where_its_camera_was(tmp_path, written, camera):
+    rows = "".join(f"7\t{x} {y}  {z} \r\n" for x, y, z in CLOUD / 1000)
+    header = f"VERSION .6\nFIELDS i x y z\nVIEWPOINT {written} 1 0 0 0\nPOINTS {len(CLOUD)}\nDATA ascii\n"
+    (tmp_path / "a.pcd").write_text(header + rows)
+    scan = open_scan(tmp_path / "a.pcd")
+    assert scan.points == pytest.approx(CLOUD)
+    assert scan.viewpoint is None if camera is None else scan.viewpoint == pytest.approx(camera)
+
+
+def test_a_scan_with_too_many_lines_is_refused_before_it_is_in_memory(tmp_path):
+    (tmp_path / "a.xyz").write_bytes(b"1 2 3\n" * 11_000_000)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="more points than the limit"):
+        read_scan(tmp_path / "a.xyz")
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert peak < (tmp_path / "a.xyz").stat().st_size / 3
 
 
 def test_a_ply_as_pcl_writes_it_is_read_quietly_unless_it_is_damaged(tmp_path, capfd):

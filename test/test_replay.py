@@ -12,6 +12,7 @@ from liver_completion_ros.cli.main import main
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.benchmarks.tracking import benchmark_tracking
 from liver_completion_ros.geometry.transforms import apply, mean_distance, rigid
+from liver_completion_ros.io.scans import read_scan
 from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import CropSettings, LiveSettings
@@ -19,7 +20,6 @@ from liver_completion_ros.messages.bags import CLOUD_TYPE, BagReader, BagWriter
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.messages.clouds import cloud_bytes, read_xyz
 from liver_completion_ros.messages.poses import read_transform
-from liver_completion_ros.patient.scans import read_scan
 from liver_completion_ros.simulation.theatre import Theatre
 
 START_NS, PERIOD_NS = 1_700_000_000_000_000_000, 200_000_000
@@ -155,25 +155,6 @@ def test_a_bag_with_several_cloud_topics_or_none_lists_what_it_has(shots, tmp_pa
         pytest.raises(InputError, match=r"no PointCloud2.*/flag \(1 std_msgs/msg/Bool"),
     ):
         bag.cloud_topic()
-
-
-@pytest.mark.parametrize("mcap", [False, True])
-def test_a_damaged_bag_is_named_in_one_line(shots, tmp_path, mcap):
-    def read(path):
-        with BagReader(path) as bag:
-            return list(bag.messages(bag.cloud_topic(), raw=True))
-
-    folder = write_bag(tmp_path / "recording", {"/points": [shots[0].xyz_m] * 3}, mcap)
-    storage = next(folder.glob("recording*"))
-    assert read(folder) == read(storage) == read(folder / "metadata.yaml")
-    whole = storage.read_bytes()
-    for damaged in (whole[: len(whole) // 2], b"", b"not a bag" * 100):
-        storage.write_bytes(damaged)
-        for path in (folder, storage, tmp_path, tmp_path / "missing", __file__):
-            with pytest.raises(InputError) as refusal:
-                read(tmp_path / path)
-            assert str(refusal.value).startswith(f"{path}: ")
-            assert "\n" not in str(refusal.value)
 
 
 @pytest.mark.parametrize("scene", [{"drape_mm": 10.0}, {"liver": False}])

@@ -1,5 +1,6 @@
 import highdicom
 import nibabel
+import nrrd
 import numpy as np
 import pydicom
 import pytest
@@ -9,7 +10,7 @@ from pydicom.sr.coding import Code
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.patient.model import load_anatomy
+from liver_completion_ros.io.models import load_anatomy
 
 OBLIQUE = Rotation.from_euler("xyz", [20, -15, 30], degrees=True).as_matrix()
 TUMOUR = CENTRE + np.array([30, 10, 0])
@@ -37,7 +38,7 @@ class Grid:
         sitk.WriteImage(image, path, useCompression=True)
         return path
 
-    def write_dicom(self, path, segments, kind="BINARY"):
+    def write_dicom(self, path, segments, kind="BINARY", **options):
         """As a PACS has it: empty frames left out, and the patient's name in it."""
         slices, series = [], [pydicom.uid.generate_uid() for _ in range(3)]
         for position in self.points[:, 0, 0]:
@@ -62,7 +63,9 @@ class Grid:
             for number, name in enumerate(segments, 1)
         ]
         masks, new_uid = np.stack(list(segments.values()), axis=-1), pydicom.uid.generate_uid
-        highdicom.seg.Segmentation(slices, masks, kind, descriptions, new_uid(), 1, new_uid(), 1, *"abcd").save_as(path)
+        highdicom.seg.Segmentation(
+            slices, masks, kind, descriptions, new_uid(), 1, new_uid(), 1, *"abcd", **options
+        ).save_as(path)
         return path
 
 
@@ -95,6 +98,35 @@ def test_a_tilted_gantry_shears_nothing(tmp_path):
     nibabel.save(nibabel.Nifti1Image(grid.liver.T[..., None].astype(np.float32), affine), tmp_path / "a.nii")
     assert_is_the_liver(load_anatomy(tmp_path / "a.nii"))
     assert_is_the_liver(load_anatomy(grid.write_dicom(tmp_path / "a.dcm", {"liver": grid.liver})))
+
+
+@pytest.mark.parametrize("sform_code", [1, 2])
+def test_a_nifti_whose_forms_differ_lands_where_itk_puts_it_with_a_warning(tmp_path, grid, sform_code):
+    image = nibabel.load(grid.write(tmp_path / "a.nii", grid.liver))
+    image.set_sform(image.affine + np.outer([0, 40, 0, 0], [0, 0, 0, 1]), sform_code)
+    nibabel.save(image, tmp_path / "b.nii")
+    inspection = load_anatomy(tmp_path / "b.nii")
+    moved = sitk.ReadImage(tmp_path / "b.nii").GetOrigin() - grid.origin
+    assert np.linalg.norm(moved) == pytest.approx(40 * (sform_code == 1), abs=0.01)
+    assert inspection.anatomy.liver.centroid == pytest.approx(CENTRE + moved, abs=0.4)
+    assert "qform and sform differ" in inspection.doubts[0]
+
+
+@pytest.mark.parametrize(("space", "signs"), [("right-anterior-superior", [-1, -1, 1]), ("LAS", [1, -1, 1])])
+def test_an_nrrd_in_another_space_and_with_an_accent_in_a_name(tmp_path, grid, space, signs):
+    header = {"space": space, "space directions": grid.steps.T * signs, "space origin": grid.origin * signs}
+    nrrd.write(str(path := tmp_path / "a.nrrd"), grid.liver.T.astype(np.uint8), header | {"Segment0_Name": "H?gado"})
+    path.write_bytes(path.read_bytes().replace(b"H?gado", "Hígado".encode()))
+    assert_is_the_liver(load_anatomy(path, label="hígado"))
+
+
+def test_a_dicom_seg_in_jpeg_ls_whose_stated_spacing_is_wrong(tmp_path, grid):
+    jpeg_ls = pydicom.uid.JPEGLSLossless
+    path = grid.write_dicom(tmp_path / "a.dcm", {"liver": grid.liver}, "LABELMAP", transfer_syntax_uid=jpeg_ls)
+    dataset = pydicom.dcmread(path)
+    dataset.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence[0].SpacingBetweenSlices = 1
+    dataset.save_as(path)
+    assert_is_the_liver(load_anatomy(path))
 
 
 def test_labels_saved_with_a_scale_factor_are_whole_numbers(tmp_path, grid):

@@ -11,8 +11,8 @@ from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import fit_rigid, unit
 from liver_completion_ros.geometry.warp import Grid, Warp
-from liver_completion_ros.patient.export import ply_bytes
-from liver_completion_ros.patient.model import load_anatomy
+from liver_completion_ros.io.exports import ply_bytes
+from liver_completion_ros.io.models import load_anatomy
 from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.deformations import deform
 from liver_completion_ros.simulation.elements import Elements, Material

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from patient_files import CENTRE, TURN, ellipsoid, poly_data, write_mesh
@@ -6,7 +8,8 @@ from vtkmodules.vtkIOLegacy import vtkDataSetWriter
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.patient.model import load_anatomy
+from liver_completion_ros.io.meshes import read_mesh
+from liver_completion_ros.io.models import load_anatomy
 
 LIVER = ellipsoid(resolution=24)
 FORMS = [(suffix, binary) for suffix in (".stl", ".PLY", ".Vtk", ".vtp") for binary in (True, False)]
@@ -38,6 +41,45 @@ def test_a_ply_of_quadrilaterals_is_read_whole_or_not_at_all(tmp_path):
     path.write_bytes(path.read_bytes()[:-19])
     with pytest.raises(InputError, match="truncated"):
         load_anatomy(path)
+
+
+@pytest.mark.parametrize("form", ["obj", "ascii", "binary_big_endian"])
+def test_concave_faces_and_faces_of_mixed_sizes(tmp_path, form):
+    outline = [(30, 0), (30, 10), (10, 10), (10, 30), (0, 30), (0, 0)]  # an L, whose fan folds over
+    vertices, faces = [(x, y, 0) for x, y in [*outline, (0, -10), (30, -10)]], [range(6), (5, 6, 7, 0), (0, 1, 2)]
+    if form == "obj":  # with tabs, and indices that count back from the last vertex so far
+        lines = [f"v\t{x} {y} {z}" for x, y, z in vertices] + [
+            f"f {' '.join(f'{k - 8}/1' for k in face)}" for face in faces
+        ]
+        (path := tmp_path / "a.obj").write_text("\n".join([*lines, "o next", "v 9 9 9", ""]))
+    else:
+        axes = "".join(f"property float {axis}\n" for axis in "xyz")
+        header = f"ply\nformat {form} 1.0\nelement vertex 8\n{axes}element face 3\n"
+        rows = [(">3f", vertex) for vertex in vertices] + [(f">B{len(face)}i", (len(face), *face)) for face in faces]
+        body = [
+            f"{' '.join(map(str, row))}\n".encode() if form == "ascii" else struct.pack(code, *row)
+            for code, row in rows
+        ]
+        (path := tmp_path / "a.ply").write_bytes(
+            f"{header}property list uchar int vertex_indices\nend_header\n".encode() + b"".join(body)
+        )
+    assert read_mesh(path).surface.area_mm2 == pytest.approx(500 + 300 + 100)
+
+
+@pytest.mark.parametrize(
+    ("binary", "change"),
+    [
+        (True, lambda content: content + b"\r\n"),
+        (True, lambda content: content + bytes(512)),
+        (True, lambda content: content[:80] + bytes(4) + content[84:]),
+        (False, bytes.upper),
+        (False, lambda content: b"\xef\xbb\xbf" + content.replace(b"endfacet", b"endfacet\nendsolid\nsolid vertex", 1)),
+    ],
+)
+def test_stl_files_as_other_programs_write_them(tmp_path, binary, change):
+    path = write_mesh(tmp_path / "liver.stl", LIVER, binary)
+    path.write_bytes(change(path.read_bytes()))
+    assert_is_the_liver(load_anatomy(path))
 
 
 def test_a_binary_stl_may_start_with_the_word_solid(liver_file):

@@ -36,8 +36,8 @@ def inspect(
     """Show what a model or a bundle holds, what was repaired, and what looks like a mistake."""
     from liver_completion_ros.evaluation.reports.inspection import draw_anatomy, inspection_of, summarise
     from liver_completion_ros.evaluation.reports.patient import write_patient_report
+    from liver_completion_ros.io.models import load_anatomy, parse_structures
     from liver_completion_ros.patient.bundle import is_bundle, load_bundle
-    from liver_completion_ros.patient.model import load_anatomy, parse_structures
 
     for path, suffixes in ((picture, [".png"]), (report, [".html", ".htm"])):
         if path and path.suffix.lower() not in suffixes:  # So a slip of the hand cannot overwrite an input.

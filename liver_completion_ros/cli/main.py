@@ -1,7 +1,8 @@
-"""The entry point. Exit status: 0 all went well, 1 a scan was refused, 2 bad input."""
+"""The entry point. Exit status: 0 all went well, 1 a scan was refused, 2 bad input, 3 a crash."""
 
 import gc
 import sys
+import traceback
 
 import typer
 
@@ -11,7 +12,7 @@ from liver_completion_ros.cli.inspect import inspect
 from liver_completion_ros.cli.prepare import prepare
 from liver_completion_ros.cli.register import register
 from liver_completion_ros.cli.replay import replay
-from liver_completion_ros.errors import InputError
+from liver_completion_ros.errors import InputError, Refused
 
 app = typer.Typer(
     help="Puts a patient's CT liver where a depth camera sees it now.",
@@ -30,6 +31,15 @@ def main() -> None:
     except InputError as error:
         typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
         sys.exit(2)
+    except Refused:
+        sys.exit(1)
+    except SystemExit as end:  # typer's own 1 is for a closed pipe or an abort.
+        sys.exit(3 if end.code == 1 else end.code)
+    except Exception:
+        try:
+            traceback.print_exc()
+        finally:
+            sys.exit(3)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def prepare(
 ) -> None:
     """Simulate, train and validate for one patient. After any stop, the same command goes on where it was."""
     from liver_completion_ros import api
-    from liver_completion_ros.patient.model import parse_structures
+    from liver_completion_ros.io.models import parse_structures
     from liver_completion_ros.preparation.progress import PREPARE_STAGES, StageProgress
 
     with closing(StageProgress(PREPARE_STAGES)) as progress:

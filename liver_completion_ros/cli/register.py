@@ -8,6 +8,7 @@ import typer
 
 from liver_completion_ros.cli.inspect import LandmarksFile
 from liver_completion_ros.cli.prepare import Device, IgnoreWarnings
+from liver_completion_ros.errors import Refused
 
 if TYPE_CHECKING:
     from liver_completion_ros.api import Result
@@ -38,7 +39,7 @@ def register(
 ) -> None:
     """Find the liver's pose and deformation in each scan, or refuse it."""
     from liver_completion_ros.api import Patient
-    from liver_completion_ros.patient.scans import open_scan
+    from liver_completion_ros.io.scans import open_scan
 
     opened = [open_scan(path, units) for path in scans]  # so that a bad file stops the run before any result
     patient = Patient(
@@ -56,12 +57,13 @@ def register(
     for number, (path, scan) in enumerate(zip(scans, opened, strict=True), 1):
         for note in scan.notes:
             typer.echo(f"scan {number}: {note}", err=True)
-        result = patient.register(scan.points, None if viewpoint is None else scan.scale * viewpoint)
+        result = patient.register(scan.points, scan.viewpoint if viewpoint is None else scan.scale * viewpoint)
         if out is not None:
             patient.save(result, out / f"scan_{number}")  # by number, for a file's name may be the patient's
         typer.echo(_as_json(path, result, method) if as_json else _as_text(path, result, patient.landmarks.names))
         all_accepted &= result.accepted
-    raise typer.Exit(0 if all_accepted else 1)
+    if not all_accepted:
+        raise Refused
 
 
 def _as_json(path: str, result: "Result", method: str) -> str:

@@ -5,10 +5,12 @@ from typing import Annotated
 
 import typer
 
+from liver_completion_ros.errors import Refused
+
 
 def replay(
     bundle: Annotated[Path, typer.Argument(help="The patient's bundle.")],
-    bag: Annotated[Path, typer.Argument(help="A ROS 2 bag: its folder, or one .db3 or .mcap file.")],
+    bag: Annotated[Path, typer.Argument(help="A bag's folder, or one .db3, .mcap or .bag file.")],
     out: Annotated[Path, typer.Option(help="The folder for poses.csv, targets.csv, report.html and poses_bag.")],
     topic: Annotated[str | None, typer.Option(help="The PointCloud2 topic, if the bag has several.")] = None,
     assignments: Annotated[
@@ -40,8 +42,10 @@ def replay(
             records = replay_bag(
                 pipeline, reader, topic, out, settings, lambda r: progress.update(task, advance=1, description=r.state)
             )
+    if reader.is_cut_short:
+        typer.echo("note: the recording was cut short, and is replayed as far as it goes", err=True)
     posed = sum(record.T_scan_preop is not None for record in records)
     typer.echo(f"{posed} of {len(records)} clouds got a pose. Report: {out / REPORT}")
     if not posed:
         typer.echo(f"The last cloud: {records[-1].reason}" if records else "The topic holds no message.")
-        raise typer.Exit(1)
+        raise Refused

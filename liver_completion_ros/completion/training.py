@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from liver_completion_ros.completion.network import SCALE_MM, OccupancyNetwork, VnOccNet
 from liver_completion_ros.completion.optimiser import Muon
 from liver_completion_ros.completion.settings import NetworkSettings, TrainingSettings
+from liver_completion_ros.files import written_whole
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import random_rotations
-from liver_completion_ros.patient.files import written_whole
 
 _CHECKPOINT_EVERY_S = 20.0
 _CURVE_POINTS = 40

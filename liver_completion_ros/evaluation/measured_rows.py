@@ -9,10 +9,10 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.trials import Row, Trial, Truth
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, mean_distance
+from liver_completion_ros.io.landmarks import read_landmarks
+from liver_completion_ros.io.meshes import MESH_SUFFIXES, read_mesh
+from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.patient.landmarks import read_landmarks
-from liver_completion_ros.patient.meshes import MESH_SUFFIXES, read_mesh
-from liver_completion_ros.patient.scans import open_scan
 from liver_completion_ros.simulation.views import paper_view
 
 HAND_RADIUS_MM = (50.0, 100.0)

@@ -1,10 +1,7 @@
 """A recording through the live core, frame by frame, into tables, a bag and a report."""
 
 import csv
-import sqlite3
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +10,7 @@ from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.reports.replay import Record, replay_report
+from liver_completion_ros.files import written_together
 from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import CropSettings, LiveSettings
@@ -50,7 +48,7 @@ def replay_bag(
 ) -> list[Record]:
     """Run every cloud of `topic`. The results appear in `out` only once all of them are written."""
     bundle, records = pipeline.registrar.bundle, []
-    with _staged(out) as folder:
+    with written_together(out) as folder:
         with BagWriter(folder / BAG) as writer:
             recorder = _Recorder(writer, bundle.anatomy)
             for record, pose in _records(Player(pipeline, settings), bag.messages(topic, raw=True), settings.crop):
@@ -65,7 +63,7 @@ def replay_bag(
 def _records(
     player: Player, messages: Iterator[tuple[int, bytes]], settings: CropSettings
 ) -> Iterator[tuple[Record, Pose | None]]:
-    frame_id, first_ns = None, None
+    first_ns = None
     for time_ns, data in messages:
         try:
             cloud = deserialize(data, CLOUD_TYPE)
@@ -75,10 +73,9 @@ def _records(
         except InputError as error:
             yield Record(time_ns, None, "dropped", str(error)), None
             continue
-        if header.frame_id != frame_id:
-            player.follower.reset()
-        frame_id, first_ns = header.frame_id, time_ns if first_ns is None else first_ns
-        pose = player.play(Frame(header.stamp_ns, crop.points, crop.viewpoint), (time_ns - first_ns) / NS_PER_S)
+        first_ns = time_ns if first_ns is None else first_ns
+        frame = Frame(header.stamp_ns, crop.points, crop.viewpoint, header.frame_id)
+        pose = player.play(frame, (time_ns - first_ns) / NS_PER_S)
         status = player.follower.status
         record = Record(time_ns, header, status.state, crop.problem or status.reason, status.figures)
         if pose is not None:
@@ -147,17 +144,3 @@ def _write_tables(folder: Path, records: list[Record]) -> None:
 
 def _text(values: np.ndarray | list[float], decimals: int) -> list[str]:
     return [f"{value:.{decimals}f}" for value in values]
-
-
-@contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """A folder whose files move into `out` if all goes well. No other file there is touched."""
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".replay-", dir=out) as name:
-            yield Path(name)
-            (out / BAG).mkdir(exist_ok=True)
-            for file in [each for each in Path(name).rglob("*") if each.is_file()]:
-                file.replace(out / file.relative_to(name))
-    except (OSError, sqlite3.Error) as error:
-        raise InputError(f"{out}: cannot be written: {error}") from None

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from liver_completion_ros.geometry.raycasting import Scene
+from liver_completion_ros.geometry.solids import contains
 from liver_completion_ros.geometry.surface import Surface
 
 
@@ -20,14 +21,13 @@ def compare_shapes(
     """Both must be closed. Distances run from samples to the other surface, so the samples' spacing adds nothing."""
     if len(completed.faces) == 0:
         return ShapeScores(0.0, np.nan, 0.0)
-    completed_scene, true_scene = Scene(completed), Scene(true)
-    to_true = true_scene.distance(completed.sample(samples, rng)[0])
-    to_completed = completed_scene.distance(true.sample(samples, rng)[0])
+    to_true = Scene(true).distance(completed.sample(samples, rng)[0])
+    to_completed = Scene(completed).distance(true.sample(samples, rng)[0])
     precision, recall = np.mean(to_true <= threshold_mm), np.mean(to_completed <= threshold_mm)
 
     both = np.vstack([completed.vertices, true.vertices])
     queries = rng.uniform(both.min(axis=0), both.max(axis=0), (3 * samples, 3))
-    in_completed, in_true = completed_scene.contains(queries), true_scene.contains(queries)
+    in_completed, in_true = contains(completed, queries), contains(true, queries)
     return ShapeScores(
         iou=float(np.sum(in_completed & in_true) / max(np.sum(in_completed | in_true), 1)),
         chamfer_mm2=float(np.mean(to_true**2) + np.mean(to_completed**2)),

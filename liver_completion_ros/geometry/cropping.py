@@ -5,7 +5,7 @@ from functools import lru_cache
 import numba
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled
+from liver_completion_ros.geometry.compiled import compiled, kernel
 
 SPACING_PROBES = 31
 SPACING_NEIGHBOUR = 4
@@ -19,11 +19,7 @@ _IMAGE = numba.types.Array(numba.float32, 3, "A", readonly=True)
 _VECTOR, _MATRIX = numba.float64[::1], numba.float64[:, ::1]
 
 
-@numba.njit(
-    (_IMAGE, numba.bool_[:, ::1], _VECTOR, numba.float64, numba.float64, _MATRIX, _VECTOR, _VECTOR),
-    cache=True,
-    nogil=True,
-)
+@kernel((_IMAGE, numba.bool_[:, ::1], _VECTOR, numba.float64, numba.float64, _MATRIX, _VECTOR, _VECTOR))
 def select_pixels(
     xyz: np.ndarray,
     mask: np.ndarray,
@@ -106,7 +102,7 @@ def _neighbour_distances(xyz: np.ndarray, probes: np.ndarray) -> np.ndarray:
     return distances
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel()
 def _has_neighbours(
     points: np.ndarray, viewpoint: np.ndarray, radius: float, usual_range: float, wanted: int
 ) -> np.ndarray:
@@ -136,6 +132,6 @@ def _has_neighbours(
     return enough
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel()
 def _bucket(i: int, j: int, k: int) -> int:
     return (i * 73856093 + j * 19349663 + k * 83492791) & 0xFFFF

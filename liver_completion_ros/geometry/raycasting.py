@@ -1,9 +1,10 @@
-"""Ray casting, inside tests and exact distances, through Open3D."""
+"""Ray casting and exact distances, through Open3D."""
 
 import numpy as np
 import open3d as o3d
 
 from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.solids import contains
 from liver_completion_ros.geometry.surface import Surface
 
 
@@ -24,19 +25,14 @@ class Scene:
     def distance(self, points: np.ndarray) -> np.ndarray:
         return self._scene.compute_distance(_tensor(points)).numpy()
 
-    def contains(self, points: np.ndarray) -> np.ndarray:
-        # Three rays vote, as a single one can slip between two triangles.
-        return self._scene.compute_occupancy(_tensor(points), nsamples=3).numpy() > 0.5
-
 
 def build_distance_field(surface: Surface, spacing_mm: float = 2.5, margin_mm: float = 24.0) -> DistanceField:
     """Exact at every node, which Go-ICP's bounds rest on."""
     origin = surface.vertices.min(axis=0) - margin_mm
     shape = np.ceil((surface.vertices.max(axis=0) + margin_mm - origin) / spacing_mm).astype(int) + 1
     nodes = origin + spacing_mm * np.moveaxis(np.indices(shape), 0, -1)
-    scene = Scene(surface)
-    distances = scene.distance(nodes)
-    return DistanceField(origin, spacing_mm, np.where(scene.contains(nodes), -distances, distances))
+    distances = Scene(surface).distance(nodes)
+    return DistanceField(origin, spacing_mm, np.where(contains(surface, nodes), -distances, distances))
 
 
 def _tensor(array: np.ndarray, dtype: type = np.float32) -> o3d.core.Tensor:

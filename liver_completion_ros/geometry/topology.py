@@ -4,32 +4,37 @@ Edge 3 f + k runs from corner k of face f to its next corner.
 """
 
 import numpy as np
-from scipy.sparse import coo_matrix
-from scipy.sparse.csgraph import connected_components
+from scipy.sparse import csr_matrix
+from scipy.sparse.csgraph import connected_components, dijkstra
 
 from liver_completion_ros.geometry.compiled import compiled
 from liver_completion_ros.geometry.surface import Surface
 
 
-def edge_ends(faces: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """(n, 2) vertices."""
-    return np.column_stack([faces[edges // 3, edges % 3], faces[edges // 3, (edges + 1) % 3]])
+def orient(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each face's piece, and whether to turn it to agree with most of that piece.
 
-
-def count_uses(faces: np.ndarray, vertex_count: int) -> np.ndarray:
-    """How many faces meet at each edge."""
-    return _pair_edges(np.ascontiguousarray(faces, np.int64), vertex_count)[0]
-
-
-def orient(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each face's piece, whether to turn it to agree with that piece, and how many faces meet at each edge.
-
-    Only an edge with exactly two faces joins them, so fins and inner walls become pieces of their own.
-    Where a piece is twisted like a Moebius strip, it counts as open.
+    Only an edge with exactly two faces joins them, so fins and inner walls are pieces of their own. Faces that agree
+    already are turned together, so a twist in one place turns nothing elsewhere.
     """
-    faces = np.ascontiguousarray(faces, np.int64)
-    uses, mates = _pair_edges(faces, vertex_count)
-    return *_flood(faces, uses, mates), uses
+    uses, mates, balances = _pair_edges(np.ascontiguousarray(faces, np.int64), vertex_count)
+    edges = np.flatnonzero((uses == 2) & (mates > np.arange(len(mates), dtype=np.int32)))
+    links, agree = np.column_stack([edges // 3, mates[edges] // 3]), balances[edges] == 0
+    patch = components(links[agree], len(faces))
+    borders, count = patch[links[~agree]], patch.max() + 1
+    piece = components(borders, count)
+    by_size = np.argsort(-np.bincount(patch), kind="stable")
+    largest = by_size[first_of_each(piece[by_size])]
+    crossings = dijkstra(_graph(borders, count), directed=False, indices=largest, unweighted=True, min_only=True)
+    return piece[patch], (crossings % 2 == 1)[patch]
+
+
+def rims(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The edges (n, 2) that are run along more often one way than the other, and the hole that each belongs to."""
+    balances = _pair_edges(np.ascontiguousarray(faces, np.int64), vertex_count)[2]
+    loose = np.flatnonzero(balances > 0)
+    edges = np.unique(np.column_stack([faces[loose // 3, loose % 3], faces[loose // 3, (loose + 1) % 3]]), axis=0)
+    return edges, np.unique(components(edges, vertex_count)[edges[:, 0]], return_inverse=True)[1]
 
 
 def proper(faces: np.ndarray) -> np.ndarray:
@@ -39,8 +44,11 @@ def proper(faces: np.ndarray) -> np.ndarray:
 
 def components(links: np.ndarray, count: int) -> np.ndarray:
     """A number for each of `count` nodes, shared by those that the (n, 2) `links` connect."""
-    graph = coo_matrix((np.ones(len(links), bool), (links[:, 0], links[:, 1])), (count, count))
-    return connected_components(graph, directed=False)[1]
+    return connected_components(_graph(links, count), directed=False)[1]
+
+
+def _graph(links: np.ndarray, count: int) -> csr_matrix:
+    return csr_matrix((np.ones(len(links), bool), (links[:, 0], links[:, 1])), (count, count))
 
 
 def group_rows(rows: np.ndarray) -> np.ndarray:
@@ -66,48 +74,33 @@ def compact(vertices: np.ndarray, faces: np.ndarray) -> Surface:
 
 
 @compiled
-def _pair_edges(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each edge's uses, and the sum of the other edges between its ends: with two uses, its mate."""
+def _pair_edges(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each edge: its uses; its mate, if it has two; and how many more of them run its way than against it."""
     count = 3 * len(faces)
     first, following, upper = np.full(vertex_count, -1, np.int32), np.empty(count, np.int32), np.empty(count, np.int32)
+    uses, mates, balances = np.empty(count, np.int32), np.empty(count, np.int32), np.empty(count, np.int32)
     for edge in range(count):  # a linked list for each lower end
         a, b = faces[edge // 3, edge % 3], faces[edge // 3, (edge + 1) % 3]
-        following[edge], first[min(a, b)], upper[edge] = first[min(a, b)], edge, max(a, b)
-    uses, mates = np.empty(count, np.int32), np.empty(count, np.int32)
-    counts, sums = np.zeros(vertex_count, np.int32), np.zeros(vertex_count, np.int64)
+        following[edge], first[min(a, b)], upper[edge], balances[edge] = (
+            first[min(a, b)],
+            edge,
+            max(a, b),
+            np.sign(b - a),
+        )
+    tallies = np.zeros((vertex_count, 3), np.int64)
     for lower in range(vertex_count):
         for step in range(3):  # tally by the upper end, read the tallies, clear them
             edge = first[lower]
             while edge >= 0:
                 end = upper[edge]
                 if step == 0:
-                    counts[end], sums[end] = counts[end] + 1, sums[end] + edge
+                    tallies[end, 0] += 1
+                    tallies[end, 1] += edge
+                    tallies[end, 2] += balances[edge]
                 elif step == 1:
-                    uses[edge], mates[edge] = counts[end], sums[end] - edge
+                    uses[edge], mates[edge] = tallies[end, 0], tallies[end, 1] - edge
+                    balances[edge] *= tallies[end, 2]
                 else:
-                    counts[end] = sums[end] = 0
+                    tallies[end, 0] = tallies[end, 1] = tallies[end, 2] = 0
                 edge = following[edge]
-    return uses, mates
-
-
-@compiled
-def _flood(faces: np.ndarray, uses: np.ndarray, mates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Spreads each piece's number, and its first face's side, breadth first. Marks twisted edges in `uses`."""
-    piece, turned = np.full(len(faces), -1), np.zeros(len(faces), np.bool_)
-    queue, pieces, head, tail = np.empty(len(faces), np.int32), 0, 0, 0
-    for start in range(len(faces)):
-        if piece[start] < 0:
-            piece[start], queue[tail], pieces, tail = pieces, start, pieces + 1, tail + 1
-        while head < tail:
-            face, head = queue[head], head + 1
-            for edge in range(3 * face, 3 * face + 3):
-                if uses[edge] != 2:
-                    continue
-                mate = mates[edge]
-                other = mate // 3
-                turn = turned[face] != (faces[face, edge % 3] == faces[other, mate % 3])
-                if piece[other] < 0:
-                    piece[other], turned[other], queue[tail], tail = piece[face], turn, other, tail + 1
-                elif turned[other] != turn:
-                    uses[edge] = uses[mate] = 1
-    return piece, turned
+    return uses, mates, balances

@@ -11,6 +11,7 @@ import numpy as np
 
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
+from liver_completion_ros.live.frame_ids import FrameIds
 from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.search import Outcome, Search
 from liver_completion_ros.live.settings import TrackingSettings
@@ -39,7 +40,7 @@ class Follower:
     def __init__(self, registrar: Registrar, settings: TrackingSettings) -> None:
         self.registrar, self.settings = registrar, settings
         self._probes = registrar.bundle.field.interior(PROBES)
-        self._searches = 0
+        self._searches, self.frame_ids = 0, FrameIds()
         self.reset()
 
     def reset(self) -> None:
@@ -54,10 +55,15 @@ class Follower:
         self._frozen: Pose | None = None
         self._alive_s = self._searched_s = -np.inf
         self._doubt, self._refusal = "waiting for the first cloud", ""
+        self._thawed = ""  # why a freeze ended that nobody released; said until the next request
         self._silent = self._replace = False
 
     def step(self, frame: Frame, now_s: float) -> Pose | None:
         """The liver's pose in this frame, if it can be trusted."""
+        if self.frame_ids.note(frame.frame_id, now_s):
+            thawed = f"the freeze has ended, because {self.frame_ids.remark}" if self._frozen else self._thawed
+            self.reset()
+            self._thawed = thawed
         if self._frames and frame.stamp_ns < self._frames[-1].stamp_ns:
             self._frames.clear()
             self._offered = self._trusted = None
@@ -109,11 +115,11 @@ class Follower:
         """Hold the present pose whatever later frames show. False if there is none."""
         if self.status.state != "tracking":
             return False
-        self._frozen = self.pose()
+        self._frozen, self._thawed = self.pose(), ""
         return True
 
     def release(self) -> None:
-        self._frozen = None
+        self._frozen, self._thawed = None, ""
 
     def register_again(self) -> None:
         """Let the next accepted search replace the pose, whatever is remembered."""
@@ -131,6 +137,11 @@ class Follower:
 
     @property
     def status(self) -> Status:
+        status, remark = self._plain_status(), self.frame_ids.remark
+        remarks = [status.reason, self._thawed, remark if remark not in self._thawed else ""]
+        return replace(status, reason="; ".join(filter(None, remarks)))
+
+    def _plain_status(self) -> Status:
         stamp_ns, frozen = self._frames[-1].stamp_ns if self._frames else 0, self._frozen is not None
         doubt = self._doubt
         if doubt and self._refusal and self._refusal != doubt:

@@ -28,6 +28,7 @@ class Frame:
     stamp_ns: int
     points: np.ndarray
     viewpoint: np.ndarray
+    frame_id: str = ""
 
 
 def crop_frame(

@@ -1,10 +1,12 @@
 """What the two nodes share: the lifecycle, the bundle, the heartbeat and /diagnostics."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
+from lifecycle_msgs.srv import ChangeState
 from rclpy.clock import Clock, ClockType
 from rclpy.lifecycle import LifecycleNode, LifecycleState, TransitionCallbackReturn
 
@@ -37,6 +39,9 @@ class LiverNode(LifecycleNode):
         self.steady_clock = Clock(clock_type=ClockType.STEADY_TIME)
         self.create_timer(HEARTBEAT_S, self._heartbeat, clock=self.steady_clock)
         self.create_timer(DIAGNOSTICS_PERIOD_S, self._diagnose, clock=self.steady_clock)
+        for service in self.services:
+            if service.srv_type is ChangeState:
+                service.callback = partial(self._change_state, service.callback)
 
     # What each node fills in.
 
@@ -96,6 +101,14 @@ class LiverNode(LifecycleNode):
         return self._transition(self._clean_up)
 
     on_shutdown = on_cleanup
+
+    def _change_state(self, change: Callable, request: Any, reply: Any) -> Any:
+        """rclpy raises at a transition that this state does not have, and the caller would wait for ever."""
+        try:
+            return change(request, reply)
+        except RuntimeError:
+            self.get_logger().warning(f"Refused lifecycle transition {request.transition.id}: not from this state")
+            return ChangeState.Response(success=False)
 
     def _transition(self, action: Callable[[], None]) -> TransitionCallbackReturn:
         self._failure = None

@@ -1,12 +1,15 @@
 """The two executables. Everything heavy is imported once the threads and signals have been set up."""
 
 import os
+import re
 import signal
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.files import has_room
 from liver_completion_ros.live.memory import reuse_frame_buffers
 
 EXIT_BAD_INPUT = 2
@@ -61,12 +64,26 @@ def _leave_room_for_tracking() -> None:
     sys.setswitchinterval(0.0005)
 
 
+def _start_ros() -> None:
+    import rclpy
+    from rclpy.logging import LoggingSeverity, get_logging_directory, set_logger_level
+    from rclpy.signals import SignalHandlerOptions
+
+    can_log = has_room(Path(get_logging_directory()), 1 << 20)  # If not, rclpy would not start.
+    arguments = [*sys.argv, *([] if can_log else ["--ros-args", "--disable-external-lib-logs"])]
+    set_logger_level("rcl", LoggingSeverity.FATAL)  # It would print what it also raises.
+    try:
+        rclpy.init(args=arguments, signal_handler_options=SignalHandlerOptions.NO)
+    except RuntimeError as error:
+        cause = re.sub(r", at \S+:\d+", "", " ".join(str(error).split()))  # rcl's own source lines
+        raise InputError(f"ROS cannot start with these arguments: {cause}") from None
+
+
 def _spin(node_class: type, interrupt: _Interrupt) -> None:
     import rclpy
     from rclpy.executors import SingleThreadedExecutor
-    from rclpy.signals import SignalHandlerOptions
 
-    rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
+    _start_ros()
     node = node_class()
     try:
         executor = SingleThreadedExecutor()

@@ -56,7 +56,7 @@ class RegistrationNode(LiverNode):
 
     def start(self) -> None:
         self._follower.reset()
-        self._frame_id, self._refusal = "", ""
+        self._refusal = ""
         self.listen(PointCloud2, "liver/patch", self._on_patch)
         self.listen(PointCloud2, "liver/completed", self._on_completion)
 
@@ -82,10 +82,7 @@ class RegistrationNode(LiverNode):
         header = Header.of(cloud)
         self.health.note_cloud(header.stamp_ns)
         self._check_sender(cloud, header)
-        frame = Frame(header.stamp_ns, *handover.read_patch(cloud))
-        if header.frame_id != self._frame_id:
-            self._follower.reset()
-            self._frame_id = header.frame_id
+        frame = Frame(header.stamp_ns, *handover.read_patch(cloud), header.frame_id)
         if len(frame.points):
             self._refusal = ""
         self._display.place_status(header, frame.viewpoint)
@@ -112,7 +109,7 @@ class RegistrationNode(LiverNode):
         """After each call to the follower: say what changed, send the pose if there is one, and search if due."""
         self._announce()
         if pose is not None:
-            header = Header(pose.stamp_ns, self._frame_id)
+            header = Header(pose.stamp_ns, self._follower.frame_ids.current)
             self._tf.publish(poses.tf_bytes(header, pose.T_scan_preop, self.settings[RegistrationSetup].liver_frame))
             self._poses.publish(poses.pose_bytes(header, pose.T_scan_preop, pose.covariance))
             self._targets.publish(poses.targets_bytes(header, pose.targets_mm, pose.bounds_mm))

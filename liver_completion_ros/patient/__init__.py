@@ -1,1 +1,1 @@
-"""The CT side: the clinician's files and the patient bundle."""
+"""One patient's anatomy, and the bundle that holds it."""

@@ -13,10 +13,10 @@ import numpy as np
 import safetensors.numpy
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.files import first_bytes, written_whole
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
-from liver_completion_ros.patient.files import first_bytes, written_whole
 
 FORMAT = "liver_completion_ros bundle"
 FORMAT_VERSION = 1

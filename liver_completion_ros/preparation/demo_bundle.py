@@ -4,8 +4,8 @@ from contextlib import closing
 from functools import partial
 
 from liver_completion_ros.completion.device import choose_device
+from liver_completion_ros.io.models import Inspection
 from liver_completion_ros.patient.bundle import demo_bundle_path, save_bundle
-from liver_completion_ros.patient.model import Inspection
 from liver_completion_ros.preparation.progress import PREPARE_STAGES, StageProgress
 from liver_completion_ros.preparation.stages import make_bundle
 from liver_completion_ros.simulation.phantom import synthetic_anatomy

@@ -10,12 +10,15 @@ import numpy as np
 import torch
 
 from liver_completion_ros.completion.training import Trainer
+from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.isosurface import isosurface
 from liver_completion_ros.geometry.raycasting import build_distance_field
+from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.warp import Warp
+from liver_completion_ros.io.models import Inspection
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.patient.model import Inspection
 from liver_completion_ros.preparation import validation
 from liver_completion_ros.preparation.presets import PRESETS, Preset
 from liver_completion_ros.preparation.workspace import Arrays, Report, Workspace, workspace_for
@@ -69,9 +72,20 @@ def _fingerprint(anatomy: Anatomy, settings: dict) -> str:
 def _distance_field(work: Workspace, anatomy: Anatomy, preset: Preset) -> DistanceField:
     def build() -> Arrays:
         field = build_distance_field(anatomy.liver, preset.field_spacing_mm)
+        _check_field(field, anatomy.liver)
         return {"origin": field.origin, "values": field.values}
 
     return DistanceField(spacing_mm=preset.field_spacing_mm, **work.kept("field", build))
+
+
+def _check_field(field: DistanceField, liver: Surface) -> None:
+    """All that follows sees only the field. It may smooth a narrow fold away, but may not add any surface."""
+    solid = isosurface(field.values, field.origin, field.spacing_mm)
+    if not (abs(solid.volume_ml / liver.volume_ml - 1) < 0.03 and solid.area_mm2 < 1.1 * liver.area_mm2):
+        raise InputError(
+            f"the liver's surface ({liver.volume_ml:,.0f} mL, {liver.area_mm2 / 100:,.0f} cm^2) does not bound one "
+            f"solid ({solid.volume_ml:,.0f} mL, {solid.area_mm2 / 100:,.0f} cm^2); give its segmentation instead"
+        )
 
 
 def simulate_samples(indices: range, body: Body, preset: Preset, seed: int) -> list[Arrays]:

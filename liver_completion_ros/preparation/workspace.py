@@ -1,6 +1,7 @@
 """The folder in which an unfinished `prepare` or experiment keeps its work, so that it can go on after any stop."""
 
 import fcntl
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ import safetensors.numpy
 from joblib import Parallel, delayed
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.patient.files import written_whole
+from liver_completion_ros.files import written_whole
+from liver_completion_ros.processes import end_with
 
 Arrays = dict[str, np.ndarray]
 Job = Callable[[], Arrays]
@@ -38,7 +40,14 @@ class Workspace:
         done = len(jobs) - len(missing)
         self._report(stage, items * done // len(jobs), items)
         # Shared memory would make the arrays read-only, for which numba would compile every kernel again.
-        workers = Parallel(n_jobs=-1 if side_by_side else 1, return_as="generator", max_nbytes=None, batch_size=1)
+        workers = Parallel(
+            n_jobs=-1 if side_by_side else 1,
+            return_as="generator",
+            max_nbytes=None,
+            batch_size=1,
+            initializer=end_with,
+            initargs=(os.getpid(),),
+        )
         for arrays, name in zip(workers(delayed(jobs[name])() for name in missing), missing, strict=True):
             self._save(name, arrays)
             done += 1

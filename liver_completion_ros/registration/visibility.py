@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
+from liver_completion_ros.geometry.compiled import kernel
 from liver_completion_ros.geometry.transforms import frame_along
 
 PIXEL_MM = 8.0  # at the liver's distance; wider than the gaps between the model's vertices
@@ -49,7 +49,7 @@ def look(vertices: np.ndarray, points: np.ndarray, kinds: np.ndarray, viewpoint:
     return Sight(matched, covering, hiding, through, pixels * PIXEL_MM**2)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel()
 def _count_rays(
     vertices: np.ndarray,
     points: np.ndarray,
@@ -94,7 +94,7 @@ def _count_rays(
     return matched, covering, hiding, through, pixels
 
 
-@numba.njit(inline="always")
+@kernel(inline="always")
 def _project(
     points: np.ndarray, i: int, viewpoint: np.ndarray, axes: np.ndarray, focal: float
 ) -> tuple[int, int, float]:

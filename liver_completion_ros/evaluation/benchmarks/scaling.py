@@ -1,6 +1,7 @@
 """How the time and the memory of reading the user's files grow with their size."""
 
 import multiprocessing
+import os
 import resource
 import tempfile
 import time
@@ -12,10 +13,11 @@ import numpy as np
 import psutil
 
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.io.exports import ply_bytes
+from liver_completion_ros.io.models import load_anatomy
+from liver_completion_ros.io.scans import read_scan
 from liver_completion_ros.live.memory import release_free_pages
-from liver_completion_ros.patient.export import ply_bytes
-from liver_completion_ros.patient.model import load_anatomy
-from liver_completion_ros.patient.scans import read_scan
+from liver_completion_ros.processes import end_with
 
 # Ten times these is what the largest of users' files hold: 2 million triangles, and 512 x 512 x 1000 voxels.
 USUAL_SIZES = {"triangles": 200_000, "voxels": 512 * 512 * 100, "points": 640 * 480}
@@ -43,7 +45,9 @@ def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10)
             for size, reads in ((usual, factor), (factor * usual, 1)):
                 path = _write(what, size, Path(folder) / "input")
                 # A process's peak memory cannot be reset, and one that the fork server makes inherits none of ours.
-                with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as process:
+                with ProcessPoolExecutor(
+                    1, multiprocessing.get_context("forkserver"), end_with, (os.getpid(),)
+                ) as process:
                     results.append(Scaling(what, size, *process.submit(_measure, what, warm_up, path, reads).result()))
     return results
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.patient.bundle import Bundle, save_bundle
-from liver_completion_ros.patient.export import ply_bytes
 
 
 def time_start_up(bundle: Bundle, points: np.ndarray, device: str, runs: int = 3) -> Table:

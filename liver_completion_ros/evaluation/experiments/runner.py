@@ -16,7 +16,7 @@ from liver_completion_ros.evaluation.accuracy import trial_of
 from liver_completion_ros.evaluation.experiments import ablation, completion, registration
 from liver_completion_ros.evaluation.experiments.study import Study
 from liver_completion_ros.evaluation.reports.tables import Table
-from liver_completion_ros.patient.files import written_whole
+from liver_completion_ros.files import written_whole
 from liver_completion_ros.preparation.progress import StageProgress
 from liver_completion_ros.preparation.workspace import holds_other_work, workspace_for
 from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions

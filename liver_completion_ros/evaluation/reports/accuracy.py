@@ -9,7 +9,7 @@ import numpy as np
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.reports.tables import cell, markdown_table
-from liver_completion_ros.patient.files import written_whole
+from liver_completion_ros.files import written_whole
 
 RESULTS, TABLES, PLOTS = "evaluation.json", "evaluation.md", "evaluation.png"
 _COLUMNS = {

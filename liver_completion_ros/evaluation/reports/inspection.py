@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from liver_completion_ros.evaluation.reports.painting import paint
+from liver_completion_ros.files import written_whole
 from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.io.models import Inspection
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.patient.files import written_whole
-from liver_completion_ros.patient.model import Inspection
 
 STRUCTURE_COLOURS = ("#f0e442", "#cc79a7", "#56b4e9", "#d55e00", "#7f3c8d", "#3969ac")
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from liver_completion_ros.evaluation.reports.inspection import STRUCTURE_COLOURS
+from liver_completion_ros.files import written_whole
 from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import frame_along, unit
 from liver_completion_ros.patient.anatomy import Anatomy, side_of
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.patient.files import written_whole
 
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">

@@ -86,8 +86,7 @@ class Rig:
         self, stage: str, namespace: str = "", remap: tuple[str, ...] = (), log: IO | None = None, **parameters: object
     ) -> subprocess.Popen:
         """Start "completion" or "registration"."""
-        script = f"from liver_completion_ros.nodes.main import {stage}; raise SystemExit({stage}())"
-        command = [sys.executable, "-c", script, "--ros-args", "--log-level", "warn", "-r", f"__ns:={namespace or '/'}"]
+        command = [*node_command(stage), "--ros-args", "--log-level", "warn", "-r", f"__ns:={namespace or '/'}"]
         for rule in remap:
             command += ["-r", rule]
         for name, value in parameters.items():
@@ -157,6 +156,13 @@ class Rig:
 
     def _on_diagnostics(self, array: DiagnosticArray) -> None:
         self._diagnostics |= {status.name: status for status in array.status}
+
+
+def node_command(stage: str) -> list[str]:
+    """For a node that ends when this process does."""
+    script = f"from liver_completion_ros.processes import end_with; end_with({os.getpid()})\n"
+    script += f"from liver_completion_ros.nodes.main import {stage}; raise SystemExit({stage}())"
+    return [sys.executable, "-c", script]
 
 
 def wait_for(condition: Callable[[], Result], timeout_s: float = 60.0) -> Result:

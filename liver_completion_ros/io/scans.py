@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.files import first_bytes, reading
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.io.limits import check_limit
+from liver_completion_ros.io.meshes import MESH_SUFFIXES, NO_FACES, read_mesh
+from liver_completion_ros.io.point_lists import read_point_list
 from liver_completion_ros.patient.anatomy import RAS_TO_LPS
-from liver_completion_ros.patient.files import first_bytes
-from liver_completion_ros.patient.headers import checked_header
-from liver_completion_ros.patient.meshes import MESH_SUFFIXES, read_mesh
-from liver_completion_ros.patient.tables import MM_PER_UNIT, read_table
 
 TEXT_SUFFIXES = (".xyz", ".xyzn", ".xyzrgb", ".csv", ".tsv", ".txt", ".asc", ".pts")
 SMALLEST_SCAN_MM = 10.0
@@ -22,10 +22,16 @@ MAX_MESH_SAMPLES = 200_000
 @dataclass(frozen=True, eq=False)
 class Scan:
     points: np.ndarray  # (n, 3) mm, all finite; there may be none
-    scale: (
-        np.ndarray
-    )  # (3,): takes a position written as the file writes them, such as the camera's, to `points`' frame
+    scale: np.ndarray  # (3,): takes a position as the file writes them, such as the camera's, into `points`' frame
+    viewpoint: np.ndarray | None  # the camera's position, if the file says
     notes: list[str]  # each conversion that the user did not ask for
+
+
+class _Contents(NamedTuple):
+    surface: Surface  # in LPS, and in the file's unit
+    was_ras: bool = False
+    mm_per_unit: float | None = None
+    viewpoint: np.ndarray | None = None
 
 
 def read_scan(path: Path | str, units: str | None = None) -> np.ndarray:
@@ -40,7 +46,7 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     """
     if units not in (None, "mm", "m"):
         raise InputError(f"the units of a scan are mm or m, not {units!r}")
-    surface, was_ras, declared_mm_per_unit = _read(Path(path))
+    surface, was_ras, declared_mm_per_unit, viewpoint = _read(Path(path))
     finite, zero = np.isfinite(surface.vertices).T, (surface.vertices == 0).T
     valid, at_origin = finite[0] & finite[1] & finite[2], zero[0] & zero[1] & zero[2]  # far quicker than `all`
     if at_origin.sum() > 1:  # Many depth cameras write a pixel with no return as zeros.
@@ -48,7 +54,7 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     points = surface.vertices if valid.all() else surface.vertices.compress(valid, axis=0)
 
     notes = ["turned from RAS to LPS"] if was_ras else []
-    mm_per_unit = MM_PER_UNIT[units] if units else declared_mm_per_unit or 1.0
+    mm_per_unit = {"mm": 1.0, "m": 1000.0}[units] if units else declared_mm_per_unit or 1.0
     if declared_mm_per_unit not in (None, mm_per_unit):
         raise InputError(f"{path}: its header gives another unit than {units}")
     if not units and not declared_mm_per_unit and 0 < _width(points) < SMALLEST_SCAN_MM:
@@ -60,40 +66,44 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
         points = _cover(mesh.with_vertices(mesh.vertices * mm_per_unit))
     elif mm_per_unit != 1:
         points = points * mm_per_unit
-    return Scan(points, mm_per_unit * (RAS_TO_LPS if was_ras else np.ones(3)), notes)
+    scale = mm_per_unit * (RAS_TO_LPS if was_ras else np.ones(3))
+    return Scan(points, scale, None if viewpoint is None else scale * viewpoint, notes)
 
 
-def _read(path: Path) -> tuple[Surface, bool, float | None]:
-    suffix, no_faces = path.suffix.lower(), np.empty((0, 3), int)
+def _read(path: Path) -> _Contents:
+    suffix, start = path.suffix.lower(), first_bytes(path)
     if suffix in MESH_SUFFIXES:
         mesh = read_mesh(path)
-        return mesh.surface, mesh.was_ras, None
+        return _Contents(mesh.surface, mesh.was_ras)
     if suffix == ".pcd":
-        return Surface(_read_pcd(path), no_faces), False, None
+        return _read_pcd(path, start)
     if suffix in TEXT_SUFFIXES:
-        table = read_table(path, of_landmarks=False)
-        return Surface(table.points * (RAS_TO_LPS if table.is_ras else 1), no_faces), table.is_ras, table.mm_per_unit
-    first_bytes(path)
+        table = read_point_list(path, of_landmarks=False)
+        is_ras, mm_per_unit = table.declared.is_ras, table.declared.mm_per_unit
+        return _Contents(Surface(table.points * RAS_TO_LPS if is_ras else table.points, NO_FACES), is_ras, mm_per_unit)
     raise InputError(f"{path}: not a kind of scan that can be read; use PLY, PCD, XYZ, CSV, STL, OBJ, VTK or VTP")
 
 
-def _read_pcd(path: Path) -> np.ndarray:
-    header = {words[0]: words[1:] for words in map(bytes.split, checked_header(path).splitlines()) if words}
-    if header[b"POINTS"] == [b"0"]:
-        return np.empty((0, 3))
-    import open3d as o3d
+def _read_pcd(path: Path, start: bytes) -> _Contents:
+    rows = start[: start.find(b"\nDATA") + 30].splitlines()
+    header = {words[0]: words[1:] for words in map(bytes.split, rows) if words}
+    with reading(path, "PCD with the fields x, y and z"):
+        count, viewpoint = int(header[b"POINTS"][0]), np.array(header.get(b"VIEWPOINT", [0])[:3], float)
+        check_limit(path, count, "points")
+        check_limit(path, path.stat().st_size, "bytes")
+        if header[b"DATA"] == [b"ascii"]:  # pypcd4 would refuse tabs, trailing spaces and older headers.
+            widths = np.array(header.get(b"COUNT", [1] * len(header[b"FIELDS"])), int)
+            columns = [int(widths[: header[b"FIELDS"].index(axis)].sum()) for axis in (b"x", b"y", b"z")]
+            first = 1 + next(at for at, row in enumerate(rows) if row.startswith(b"DATA"))
+            points = np.loadtxt(path, skiprows=first, usecols=columns, max_rows=count, ndmin=2, encoding="latin-1")
+        else:
+            from pypcd4 import PointCloud
 
-    # Open3D's older reader gives zeros for binary doubles, and its newer one crashes on PCL's padding fields.
-    sizes = dict(zip(header.get(b"FIELDS", []), header.get(b"SIZE", []), strict=False))
-    has_doubles = sizes.get(b"x") == b"8" and header[b"DATA"] != [b"ascii"]
-    if has_doubles and (b"_" in sizes or set(header.get(b"COUNT", [])) - {b"1"}):
-        raise InputError(f"{path}: 8-byte coordinates with padding or array fields cannot be read; save it as PLY")
-    io: Any = o3d.t.io if has_doubles else o3d.io
-    with o3d.utility.VerbosityContextManager(o3d.utility.VerbosityLevel.Error):
-        cloud = io.read_point_cloud(str(path), format="pcd")
-    if cloud.is_empty():
-        raise InputError(f"{path}: truncated or damaged: it cannot be read as PCD with the fields x, y and z")
-    return np.array(cloud.point.positions.numpy() if has_doubles else cloud.points)
+            points = PointCloud.from_path(path).numpy(("x", "y", "z")).astype(float)
+    if len(points) < count:
+        raise InputError(f"{path}: truncated: it has fewer points than its header promises")
+    # Writers that know of no camera put it at the origin.
+    return _Contents(Surface(points.reshape(-1, 3), NO_FACES), viewpoint=viewpoint if viewpoint.any() else None)
 
 
 def _width(points: np.ndarray) -> float:

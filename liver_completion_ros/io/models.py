@@ -7,14 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.geometry import solids
 from liver_completion_ros.geometry.repair import Repair, make_closed, make_solid
 from liver_completion_ros.geometry.simplification import simplify
+from liver_completion_ros.io.landmarks import read_landmarks_noting
+from liver_completion_ros.io.meshes import MESH_SUFFIXES, read_mesh
+from liver_completion_ros.io.segmentations import read_segmentation
+from liver_completion_ros.io.segments import liver_surface, structure_surface
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
-from liver_completion_ros.patient.doubts import landmark_doubts, size_doubts, structure_doubts
-from liver_completion_ros.patient.images import read_segmentation
-from liver_completion_ros.patient.landmarks import read_landmarks_noting
-from liver_completion_ros.patient.meshes import MESH_SUFFIXES, read_mesh
-from liver_completion_ros.patient.segments import liver_surface, structure_surface
+from liver_completion_ros.patient.plausibility import landmark_doubts, size_doubts, structure_doubts
 
 KEPT_LIVER_TRIANGLES = 200_000
 KEPT_STRUCTURE_TRIANGLES = 60_000
@@ -97,8 +98,7 @@ def _read_structure(name: str, path: Path) -> Repair:
     image = read_segmentation(path)
     given = _read_surface(path) if image is None else Repair(structure_surface(image, name, label, path))
     structure = _followed_by(given, make_closed(given.surface))
-    # A vessel with wide open ends is still the vessel: its holes are no doubt, as the liver's are.
-    structure.doubts = list(image.doubts) if image else []
+    structure.doubts += image.doubts if image else []
     if structure.surface.area_mm2 < 0.5:  # less than one voxel of any CT has
         structure = _from_metres(structure)
     return _simplified(structure, KEPT_STRUCTURE_TRIANGLES, say_so=image is None)
@@ -136,14 +136,8 @@ def _simplified(repair: Repair, max_triangles: int, say_so: bool) -> Repair:
 
 
 def _placement_doubts(anatomy: Anatomy) -> list[str]:
-    if not anatomy.structures and not anatomy.landmarks.names:
-        return []
-    from liver_completion_ros.geometry.raycasting import Scene
-
-    scene = Scene(anatomy.liver)
-
     def distance(points: np.ndarray) -> np.ndarray:
-        return np.where(scene.contains(points), -1, 1) * scene.distance(points)
+        return np.where(solids.contains(anatomy.liver, points), -1, 1) * solids.distance(anatomy.liver, points)
 
     doubts = [doubt for name, part in anatomy.structures.items() for doubt in structure_doubts(name, part, distance)]
     return doubts + landmark_doubts(anatomy.landmarks, distance)

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.files import written_together
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import invert
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
-from liver_completion_ros.patient.files import written_whole
 
 _PLY_START = b"ply\nformat binary_little_endian 1.0\ncomment SPACE=LPS\n"
 _MARKUPS_SCHEMA = (
@@ -45,11 +45,10 @@ def write_registration(
         moved = Landmarks(landmarks.names, move(landmarks.points))
         files["landmarks.mrk.json"], files["landmarks.csv"] = _markups(moved, bounds_mm), _csv(moved, bounds_mm)
 
-    paths = [Path(out_dir) / f"registered_{name}" for name in files]
-    for path, content in zip(paths, files.values(), strict=True):
-        with written_whole(path) as file:
-            file.write(content)
-    return paths
+    with written_together(Path(out_dir)) as folder:
+        for name, content in files.items():
+            (folder / f"registered_{name}").write_bytes(content)
+    return [Path(out_dir) / f"registered_{name}" for name in files]
 
 
 def remove_registration(folder: Path | str) -> None:

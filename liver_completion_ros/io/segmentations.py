@@ -4,9 +4,9 @@ import gzip
 import logging
 import math
 import re
-import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -14,11 +14,14 @@ from xml.etree import ElementTree
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.files import first_bytes, reading
+from liver_completion_ros.geometry.transforms import rigid, unit
+from liver_completion_ros.io.declarations import mm_per
+from liver_completion_ros.io.limits import check_limit
 from liver_completion_ros.patient.anatomy import RAS_TO_LPS
-from liver_completion_ros.patient.files import first_bytes
-from liver_completion_ros.patient.limits import check_limit
 
 MAX_LABELS = 1000
+_NRRD_SPACES = {"LPS": (1, 1, 1), "RAS": (-1, -1, 1), "LAS": (1, -1, 1)}
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,8 @@ def read_segmentation(path: Path) -> Segmentation | None:
         kind, reader = "NRRD", _read_nrrd
     else:
         return None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # They quote the values of tags, which may be the patient's.
-            segmentation = reader(path)
-    except (InputError, ImportError, MemoryError):
-        raise
-    except Exception as error:  # These libraries raise a dozen kinds for a broken file.
-        raise InputError(f"{path}: truncated or damaged: it cannot be read as {kind}") from error
+    with reading(path, kind):
+        segmentation = reader(path)
     if not segmentation.segments:
         raise InputError(f"{path}: the segmentation is empty")
     if not (np.isfinite(segmentation.T_lps_index).all() and np.linalg.det(segmentation.T_lps_index)):
@@ -117,14 +114,9 @@ def _read_nifti(path: Path) -> Segmentation:
         file.read(1)  # gzip checks its CRC only at the end.
     layers = list(voxels.reshape(-1, *image.shape[2::-1]))
 
-    header, doubts = image.header, []
-    (sform, _), (qform, _) = header.get_sform(coded=True), header.get_qform(coded=True)
-    if sform is None and qform is None:
-        doubts.append("the image has no orientation, so it may be mirrored; export it again with its geometry")
-    elif sform is not None and qform is not None and np.linalg.det(sform) * np.linalg.det(qform) < 0:
-        doubts.append("the image's two orientations (qform and sform) mirror each other; the sform was used")
+    header, (affine, doubts) = image.header, _nifti_affine(image)
     mm_per_unit = {"meter": 1000.0, "micron": 0.001}.get(header.get_xyzt_units()[0], 1.0)
-    T_lps_index = np.diag([*(RAS_TO_LPS * mm_per_unit), 1]) @ image.affine[:, [2, 1, 0, 3]]
+    T_lps_index = np.diag([*(RAS_TO_LPS * mm_per_unit), 1]) @ affine[:, [2, 1, 0, 3]]
 
     names: dict[tuple[int, int], tuple[str, ...]] = {}
     for content in (extension.content for extension in header.extensions):
@@ -133,107 +125,104 @@ def _read_nifti(path: Path) -> Segmentation:
     return Segmentation(layers, T_lps_index, _find_segments(path, layers, names), doubts=doubts)
 
 
+def _nifti_affine(image: Any) -> tuple[np.ndarray, list[str]]:
+    """Of the header's two forms, the one that 3D Slicer takes; but only the sform can hold a tilted gantry's shear."""
+    (sform, sform_code), (qform, _) = image.header.get_sform(coded=True), image.header.get_qform(coded=True)
+    if sform is None and qform is None:
+        return image.affine, ["the image has no orientation, so it may be mirrored; export it again with its geometry"]
+    corners = np.array(list(product(*((0, size) for size in image.shape[:3]), [1])))
+    if (
+        sform is None
+        or qform is None
+        or np.abs(corners @ (sform - qform).T).max() < 0.1 * min(image.header.get_zooms()[:3])
+    ):
+        return image.affine, []
+    axes = unit(sform[:3, :3].T)
+    name = "sform" if sform_code == 1 or not np.allclose(axes @ axes.T, np.eye(3), atol=1e-3) else "qform"
+    doubt = f"the image's qform and sform differ, and programs choose differently between them; the {name} was used"
+    return sform if name == "sform" else qform, [doubt]
+
+
 def _read_nrrd(path: Path) -> Segmentation:
-    import SimpleITK as sitk
+    import nrrd
 
-    sitk.ProcessObject.SetGlobalWarningDisplay(False)
-    reader = sitk.ImageFileReader()
-    reader.SetImageIO("NrrdImageIO")
-    reader.SetFileName(str(path))
-    reader.ReadImageInformation()
-    _check_size(path, reader.GetSize(), reader.GetNumberOfComponents())
-    voxels = sitk.GetArrayFromImage(reader.Execute())
-    layers = [voxels] if voxels.ndim == 3 else list(np.moveaxis(voxels, -1, 0))
-    T_lps_index = np.eye(4)
-    T_lps_index[:3, :3] = (np.reshape(reader.GetDirection(), (3, 3)) * reader.GetSpacing())[:, ::-1]
-    T_lps_index[:3, 3] = reader.GetOrigin()
+    with path.open("rb") as file:
+        header = nrrd.read_header(line.decode(errors="replace") for line in file)  # It would drop a name's accents.
+        sizes = header["sizes"]
+        steps = header.get("space directions", np.diag(header.get("spacings", np.ones(len(sizes)))))
+        spatial = [axis for axis, step in enumerate(steps) if np.isfinite(step).all()][:3]
+        _check_size(path, tuple(sizes[spatial]), math.prod(map(int, np.delete(sizes, spatial))))
+        voxels = nrrd.read_data(header, file, str(path))
+    layers = list(np.moveaxis(voxels, spatial, [-1, -2, -3]).reshape(-1, *sizes[spatial][::-1]))
 
-    tags: dict[str, str] = {
-        key: reader.GetMetaData(key).encode(errors="replace").decode() for key in reader.GetMetaDataKeys()
-    }
     names: dict[tuple[int, int], tuple[str, ...]] = {}
-    for key, name in tags.items():
+    for key, name in header.items():
         if segment := re.fullmatch(r"Segment(\d+)_Name", key):
             # Before Slicer 4.11 each segment had a layer to itself, and said nothing of it.
-            layer = tags.get(f"Segment{segment[1]}_Layer", segment[1] if len(layers) > 1 else "0")
-            names[int(layer), int(tags.get(f"Segment{segment[1]}_LabelValue", 1))] = (name,)
-    doubts = []
-    if not re.search(rb"^space: *(right|left|RAS|LAS|LPS)", first_bytes(path, 1 << 16), re.M | re.I):
-        doubts.append("the image does not say which way the patient lies (it has no anatomical `space`)")
+            layer = header.get(f"Segment{segment[1]}_Layer", segment[1] if len(layers) > 1 else "0")
+            names[int(layer), int(header.get(f"Segment{segment[1]}_LabelValue", 1))] = (name,)
+
+    # Early versions of Slicer wrote segments along a fourth spatial axis, in RAS, and named no space.
+    space = header.get("space", "RAS" if names and header.get("space dimension") == 4 else "").upper()
+    signs = _NRRD_SPACES.get("".join(word[0] for word in space.split("-"))[:3] if "-" in space else space[:3])
+    doubts = [] if signs else ["the image does not say which way the patient lies (it has no anatomical `space`)"]
+    mm_per_unit = mm_per(header.get("space units", ["mm"])[0]) or 1.0
+    T_index = rigid(steps[spatial[::-1], :3].T, header.get("space origin", np.zeros(3))[:3])
+    T_lps_index = np.diag([*np.multiply(signs or (1, 1, 1), mm_per_unit), 1]) @ T_index
     return Segmentation(layers, T_lps_index, _find_segments(path, layers, names), doubts=doubts)
 
 
 def _read_dicom(path: Path) -> Segmentation:
+    import highdicom
     import pydicom
 
     header = pydicom.dcmread(path, stop_before_pixels=True)
+    if header.Modality == "RTSTRUCT":
+        raise InputError(
+            f"{path}: an RTSTRUCT holds contours, which are not read; "
+            "import it into 3D Slicer with the SlicerRT extension, and save it as .seg.nrrd"
+        )
     if header.Modality != "SEG":
         raise InputError(f"{path}: DICOM, but not a segmentation (SEG); segment the liver first")
     _check_size(path, (1, header.Rows, header.Columns), int(header.NumberOfFrames))
-    T_lps_index, slice_of_frame = _dicom_grid(header, path)
-    shape = (int(slice_of_frame.max()) + 1, header.Rows, header.Columns)
-    _check_size(path, shape, 1)
 
-    frames_of_segment = defaultdict(list)
-    for frame in range(len(slice_of_frame)):
-        is_map = header.SegmentationType == "LABELMAP"  # whose pixels are the segments' numbers
-        number = 0 if is_map else _group(header, frame, "SegmentIdentificationSequence").ReferencedSegmentNumber
-        frames_of_segment[number].append(frame)
-    threshold = header.get("MaximumFractionalValue", 1) / 2
-    dataset, layers = pydicom.dcmread(path), [np.zeros(shape, np.uint16)]
-    for number, frames in frames_of_segment.items():
-        pixels, slices = np.array([_pixels(dataset, frame) for frame in frames]), slice_of_frame[frames]
-        labels = (pixels > threshold) * np.uint16(number) if number else pixels
-        layer = next((layer for layer in layers if not np.logical_and(layer[slices], labels).any()), None)
-        if layer is None:
-            _check_size(path, shape, len(layers) + 1)
-            layers.append(layer := np.zeros(shape, np.uint16))
-        layer[slices] |= labels
-
+    # highdicom stacks slices upright and as far apart as the header says. Their positions know better.
+    dataset, (step, spacing, count) = pydicom.dcmread(path), _slice_step(header, path)
+    _check_size(path, (count, header.Rows, header.Columns), 1)
+    for groups in (*dataset.SharedFunctionalGroupsSequence, *dataset.PerFrameFunctionalGroupsSequence):
+        for measures in groups.get("PixelMeasuresSequence", []):
+            measures.SpacingBetweenSlices = spacing
+    image = highdicom.seg.Segmentation.from_dataset(dataset, copy=False)
+    layers: list[np.ndarray] = []
     names: dict[tuple[int, int], tuple[str, ...]] = {}
-    for item in header.SegmentSequence:
-        meaning = "".join(code.get("CodeMeaning", "") for code in item.get("SegmentedPropertyTypeCodeSequence", []))
-        names |= {(layer, item.SegmentNumber): (item.get("SegmentLabel", ""), meaning) for layer in range(len(layers))}
+    for number in image.segment_numbers:
+        volume = image.get_volume(segment_numbers=[number], rescale_fractional=False, rtol=0.2, perpendicular_tol=0.5)
+        voxels = np.flatnonzero(volume.array > image.get("MaximumFractionalValue", 0) // 2)
+        layer = next((at for at, labels in enumerate(layers) if not labels.flat[voxels].any()), len(layers))
+        if layer == len(layers):
+            _check_size(path, volume.spatial_shape, layer + 1)
+            layers.append(np.zeros(volume.spatial_shape, np.uint16))
+        layers[layer].flat[voxels] = number
+        about = image.get_segment_description(number)
+        names[layer, number] = (about.segment_label, about.segmented_property_type.meaning)
+    T_lps_index = volume.affine
+    T_lps_index[:3, 0] = step * np.sign(step @ T_lps_index[:3, 0])
     return Segmentation(layers, T_lps_index, _find_segments(path, layers, names), omits_empty_slices=True)
 
 
-def _pixels(dataset: Any, frame: int) -> np.ndarray:
-    """One frame at a time, as a whole body's segments unpack to gigabytes."""
-    from pydicom.pixels import pixel_array
+def _slice_step(header: Any, path: Path) -> tuple[np.ndarray, float, int]:
+    """The way from one slice to the next, its length across the slices, and how many slices the frames span."""
+    from highdicom.spatial import PixelToReferenceTransformer
 
-    if dataset.BitsAllocated != 1 or dataset.file_meta.TransferSyntaxUID.is_compressed:
-        return pixel_array(dataset, index=frame)
-    # pydicom 3.0 cannot give a single frame that starts in the middle of a byte.
-    size = dataset.Rows * dataset.Columns
-    first_byte, first_bit = divmod(frame * size, 8)
-    packed = np.frombuffer(dataset.PixelData, np.uint8, math.ceil((first_bit + size) / 8), first_byte)
-    return np.unpackbits(packed, bitorder="little")[first_bit : first_bit + size].reshape(dataset.Rows, -1)
-
-
-def _dicom_grid(header: Any, path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The grid of (slice, row, column) that the frames lie on, and each frame's slice."""
-    frames = range(int(header.NumberOfFrames))
-    positions = np.array([_group(header, at, "PlanePositionSequence").ImagePositionPatient for at in frames], float)
-    cosines = np.array(_group(header, 0, "PlaneOrientationSequence").ImageOrientationPatient, float).reshape(2, 3)
-    measures, normal = _group(header, 0, "PixelMeasuresSequence"), np.cross(*cosines)
+    frames = range(1, int(header.NumberOfFrames) + 1)
+    affines = np.array([PixelToReferenceTransformer.for_image(header, frame_number=at).affine for at in frames])
+    normal, positions = unit(np.cross(affines[0, :3, 0], affines[0, :3, 1])), affines[:, :3, 3]
     heights = positions @ normal
     first, gaps = positions[heights.argmin()], np.diff(np.sort(heights))
     gaps = gaps[gaps > 0.01]
-    if len(gaps):
-        # The step comes from the positions: the stated thickness is often not the spacing, nor along a tilted gantry.
-        step = (positions[heights.argmax()] - first) / np.round(gaps / np.median(gaps)).sum()
-    else:
-        step = normal * float(measures.get("SliceThickness") or 1)
-    slices = np.round((positions - first) @ normal / (step @ normal)).astype(int)
+    count = int(np.round(gaps / np.median(gaps)).sum()) if len(gaps) else 0
+    step = (positions[heights.argmax()] - first) / count if count else normal
+    slices = np.round((positions - first) @ normal / (step @ normal))
     if np.linalg.norm(first + np.outer(slices, step) - positions, axis=1).max() > 0.2 * np.linalg.norm(step):
         raise InputError(f"{path}: its slices are unevenly spaced; open it in 3D Slicer and save it as .seg.nrrd")
-    T_lps_index = np.eye(4)
-    row_mm, column_mm = map(float, measures.PixelSpacing)
-    T_lps_index[:3] = np.column_stack([step, row_mm * cosines[1], column_mm * cosines[0], first])
-    return T_lps_index, slices
-
-
-def _group(header: Any, frame: int, keyword: str) -> Any:
-    """A frame's functional group, which is either its own or shared by all."""
-    own = header.PerFrameFunctionalGroupsSequence[frame]
-    return (own if keyword in own else header.SharedFunctionalGroupsSequence[0])[keyword][0]
+    return step, float(step @ normal), count + 1

@@ -1,13 +1,14 @@
 """What reading and writing any of the user's files has in common."""
 
 import os
+import tempfile
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.patient.limits import check_limit
 
 
 def first_bytes(path: Path, count: int = 4096) -> bytes:
@@ -24,6 +25,17 @@ def first_bytes(path: Path, count: int = 4096) -> bytes:
     if not start:
         raise InputError(f"{path}: the file is empty")
     return start
+
+
+def has_room(folder: Path, size: int) -> bool:
+    """Whether so many bytes can be written in the folder, which is made if need be."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            os.posix_fallocate(file.fileno(), 0, size)
+    except OSError:
+        return False
+    return True
 
 
 @contextmanager
@@ -56,30 +68,31 @@ def _name_unless_taken(partial: Path, path: Path) -> None:
         partial.rename(path)  # USB sticks and some network shares have no hard links.
 
 
-def read_text(path: Path) -> str:
-    """Text in UTF-8, or as Excel saves it: in Windows' Western encoding, or UTF-16 with a byte-order mark."""
-    from bs4.dammit import UnicodeDammit
-
-    first_bytes(path)
-    check_limit(path, path.stat().st_size, "bytes")
-    text = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
-    if "\0" in text:
-        raise InputError(f"{path}: not a text file; save it as CSV or plain text")
-    return text
-
-
-def count_in_file(path: Path, pattern: bytes) -> int:
-    """How often `pattern` occurs, without holding the file in memory."""
-    count, tail = 0, b""
-    with path.open("rb") as file:
-        while chunk := file.read(1 << 22):
-            chunk = tail + chunk
-            count += chunk.count(pattern)
-            tail = chunk[len(chunk) - len(pattern) + 1 :]
-    return count
+@contextmanager
+def written_together(folder: Path) -> Iterator[Path]:
+    """A scratch folder whose files move into `folder` once all are written. No other file there is touched."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
+            yield Path(name)
+            for source in sorted(Path(name).rglob("*")):
+                target = folder / source.relative_to(name)
+                if source.is_dir():
+                    target.mkdir(exist_ok=True)
+                else:
+                    source.replace(target)
+    except OSError as error:
+        raise InputError(f"{folder}: cannot be written: {error.strerror}") from None
 
 
-def last_bytes(path: Path, count: int) -> bytes:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - count))
-        return file.read()
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Whatever a library raises or warns of while it reads a file, the user gets one line."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They quote the file, which may name the patient.
+            yield
+    except (InputError, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{path}: truncated or damaged: it cannot be read as {kind}") from error

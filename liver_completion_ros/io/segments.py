@@ -12,8 +12,8 @@ from liver_completion_ros.geometry import masks
 from liver_completion_ros.geometry.repair import SPECK_SHARE, Repair, counted
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import rigid
+from liver_completion_ros.io.segmentations import Segment, Segmentation
 from liver_completion_ros.patient.anatomy import side_of
-from liver_completion_ros.patient.images import Segment, Segmentation
 
 CELLS_ACROSS = 160  # A finer image is thinned to about this many voxels across the segment: 1.4 mm on a liver.
 VESSEL_RADIUS_SHARE = 0.09  # of the cube root of the liver's volume: 10 mm

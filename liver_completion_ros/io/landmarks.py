@@ -8,11 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.io.declarations import mm_per
+from liver_completion_ros.io.limits import check_limit
+from liver_completion_ros.io.meshes import MESH_SUFFIXES, read_mesh
+from liver_completion_ros.io.point_lists import read_point_list, read_text
 from liver_completion_ros.patient.anatomy import RAS_TO_LPS, Landmarks
-from liver_completion_ros.patient.files import read_text
-from liver_completion_ros.patient.limits import check_limit
-from liver_completion_ros.patient.meshes import MESH_SUFFIXES, read_mesh
-from liver_completion_ros.patient.tables import MM_PER_UNIT, read_table
 
 
 def read_landmarks(path: Path | str) -> Landmarks:
@@ -23,6 +23,7 @@ def read_landmarks(path: Path | str) -> Landmarks:
 def read_landmarks_noting(path: Path, model_in_metres: bool = False) -> tuple[Landmarks, list[str]]:
     """The landmarks, and what was done to them."""
     mm_per_unit: float | None
+    notes: list[str] = []
     if path.suffix.lower() == ".json":
         (names, points), mm_per_unit = _read_markups(path), 1.0
     elif path.suffix.lower() in MESH_SUFFIXES:
@@ -31,18 +32,18 @@ def read_landmarks_noting(path: Path, model_in_metres: bool = False) -> tuple[La
             raise InputError(f"{path}: holds a surface, not landmarks")
         names, points, mm_per_unit = mesh.point_names, mesh.surface.vertices, None
     else:
-        table = read_table(path, of_landmarks=True)
-        names, points, mm_per_unit = table.names, table.points * (RAS_TO_LPS if table.is_ras else 1), table.mm_per_unit
+        table = read_point_list(path, of_landmarks=True)
+        points, mm_per_unit = table.points * (RAS_TO_LPS if table.declared.is_ras else 1), table.declared.mm_per_unit
+        names, notes = table.names, table.notes
 
     check_limit(path, len(points), "landmarks")
     if not len(points):
         raise InputError(f"{path}: has no landmarks")
     if not np.isfinite(points).all():
         raise InputError(f"{path}: landmark {np.isfinite(points).all(axis=1).argmin() + 1} is not a finite point")
-    notes = []
     # Nobody marks several points that all lie within half a millimetre of each other, next to the origin.
     if mm_per_unit is None and np.abs(points).max() < 3 and (model_in_metres or 0 < np.ptp(points, axis=0).max() < 0.5):
-        mm_per_unit, notes = 1000.0, ["converted the landmarks from metres to millimetres"]
+        mm_per_unit, notes = 1000.0, [*notes, "converted the landmarks from metres to millimetres"]
     names = tuple(
         _printable(name) or f"landmark {number}" for number, name in enumerate(names or [""] * len(points), 1)
     )
@@ -58,12 +59,16 @@ def _read_markups(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
     try:
         for markup in json.loads(text)["markups"]:
             unit = markup.get("coordinateUnits", "mm")
-            mm_per_unit = MM_PER_UNIT[unit if isinstance(unit, str) else unit[0]]  # or [code, scheme, meaning]
+            unit = unit if isinstance(unit, str) else unit[0]  # or [code, scheme, meaning]
+            if (mm_per_unit := mm_per(unit)) is None:
+                raise InputError(f"{path}: the unit {unit!r} is not known")
             signs = {"LPS": np.ones(3), "RAS": RAS_TO_LPS}[markup.get("coordinateSystem", "LPS").upper()]
             for point in markup.get("controlPoints", []):
                 if point.get("positionStatus", "defined") == "defined":  # Slicer saves unplaced points too.
                     names.append(str(point.get("label", "")))
                     points.append(np.array(point["position"], float).reshape(3) * signs * mm_per_unit)
+    except InputError:
+        raise
     except json.JSONDecodeError as error:
         raise InputError(f"{path}: truncated, or not JSON: {error}") from None
     except (AttributeError, LookupError, TypeError, ValueError):

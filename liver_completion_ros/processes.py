@@ -1,0 +1,21 @@
+"""Child processes that do not outlive the program that started them, however that ends."""
+
+import os
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+
+def end_with(parent_pid: int) -> None:
+    """Call it in the child."""
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(parent_pid)
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
