@@ -2,7 +2,7 @@ BIN := .venv/bin
 # One stamp for each ROS, so that the set-up notices when another is sourced.
 READY := .venv/ready-$(or $(ROS_DISTRO),wheels)
 
-.PHONY: demo test lint setup demo-bundle clean
+.PHONY: demo test test-oldest lint setup demo-bundle clean
 
 demo: $(READY)
 	$(BIN)/python -m liver_completion_ros.nodes.trials.demo
@@ -10,6 +10,14 @@ demo: $(READY)
 # The prefix lets the launch tests find the package without a colcon build.
 test: $(READY)
 	AMENT_PREFIX_PATH="$(CURDIR)/.venv$${AMENT_PREFIX_PATH:+:$$AMENT_PREFIX_PATH}" $(BIN)/python -m pytest
+
+# On the oldest Python and the lower bound of every dependency. It downloads several GB.
+test-oldest:
+	sed -nE 's/^ +"([^"]+)>=([^"]+)".*/\1==\2/p' setup.py >.oldest.txt
+	echo 'pytest==7.4.4' >>.oldest.txt
+	$(or $(PYTHON),python3.10) -m venv --clear .venv-oldest
+	.venv-oldest/bin/pip install --quiet --constraint .oldest.txt --editable '.[test]' wheel
+	.venv-oldest/bin/python -m pytest
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,4 +34,4 @@ demo-bundle: $(READY)
 	$(BIN)/python -m liver_completion_ros.preparation.demo_bundle
 
 clean:
-	rm -rf .venv out build install log *.egg-info
+	rm -rf .venv .venv-oldest .oldest.txt out build install log *.egg-info

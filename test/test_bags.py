@@ -47,10 +47,10 @@ def test_any_folder_name_is_written_and_read(tmp_path, mcap, name):
 
 @pytest.mark.parametrize("mcap", [False, True])
 def test_a_cut_recording_is_read_as_far_as_it_goes(tmp_path, mcap):
-    storage = next(write(tmp_path / "bag", mcap).glob("bag*"))
+    storage = next(write(tmp_path / "bag", mcap, MESSAGES * 5).glob("bag*"))
     storage.write_bytes(storage.read_bytes()[: storage.stat().st_size * 2 // 3])
     clouds, is_cut_short = read(storage.parent)
-    assert is_cut_short and 4 <= len(clouds) < 9 and np.array_equal(clouds, CLOUDS[: len(clouds)])
+    assert is_cut_short and 24 <= len(clouds) <= 40 and np.array_equal(clouds[:12], CLOUDS)
 
 
 @pytest.mark.parametrize("mcap", [False, True])

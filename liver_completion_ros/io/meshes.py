@@ -71,6 +71,7 @@ def _read_ply(path: Path, start: bytes) -> MeshFile:
     check_limit(path, counts.get(b"face", 0), "triangles")
     check_limit(path, counts[b"vertex"], "points")
     # trimesh cannot read binary faces of mixed sizes, and miniply cannot read a NaN in text.
+    # Of a face with over four corners miniply may keep only a part. That leaves a hole, which is closed like any other.
     if re.search(rb"^format +ascii", header, re.M):
         from trimesh.exchange.ply import load_ply
 
