@@ -45,7 +45,7 @@ FCSV = (
         ("label,l,p,s,defined\nTumör 1,-65.5,20.25,-1382.75,1\nb,17,-8.5,3,1\n", NAMED),
         (FCSV.format("0"), NAMED),
         (FCSV.format("RAS").replace(",,\n", ",,,2,0\n") + "n_2,,,,0,0,0,1,1,1,0,c,,,3,0\n", NAMED),
-        ("label,l,p,s,defined\nTumör 1,-65.5,20.25,-1382.75,1\nc,0,0,0,0\nb,17,-8.5,3,1\n", NAMED),
+        ("label,l,p,s,defined\nTumör 1,-65.5,20.25,-1382.75,1\nc,0,0,0,0.0\nb,17,-8.5,3,1\n", NAMED),
         ("#1 lesion,-65.5,20.25,-1382.75\nTotal,17,-8.5,3\n", ("#1 lesion", "Total")),
         ('name,x,y,z\n"#a",-65.5,20.25,-1382.75\n# b,1,2,3\nRAS,17,-8.5,3\n', ("#a", "RAS")),
         ("# from ras_pi_01, for RAS case 3\n-65.5,20.25,-1382.75\n17,-8.5,3", UNNAMED),

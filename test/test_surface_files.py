@@ -53,7 +53,7 @@ def test_faces_of_mixed_sizes(tmp_path, form):
         lines = [f"v\t{x} {y} {z}" for x, y, z in vertices] + [
             f"f {' '.join(f'{k - 8}/1' for k in face)}" for face in faces
         ]
-        (path := tmp_path / "a.obj").write_text("\n".join([*lines, "o next", "v 9 9 9", ""]))
+        (path := tmp_path / "a.obj").write_text("\r".join([*lines, "o next", "v 9 9 9", ""]))
     else:
         axes = "".join(f"property float {axis}\n" for axis in "xyz")
         header = f"ply\nformat {form} 1.0\nelement vertex 8\n{axes}element face 3\n"

@@ -73,7 +73,7 @@ def _wound_outward(given: Surface) -> tuple[Repair, np.ndarray, np.ndarray]:
     heights = surface.vertices[surface.faces[:, 0]] - surface.vertices.mean(axis=0)
     volumes = np.bincount(piece, np.einsum("ij,ij->i", heights, vectors)) / 3
     openings, middles = (np.column_stack([np.bincount(piece, axis) for axis in each.T]) for each in (vectors, heights))
-    middles = middles / np.bincount(piece)[:, None]
+    offsets = np.einsum("ij,ij->i", middles, openings) / np.bincount(piece) / 3
 
     # A shell has an inside of its own. A loose patch has not, so the patches turn together or not at all.
     is_shell = np.linalg.norm(openings, axis=1) < 0.1 * np.bincount(piece, surface.face_areas)
@@ -87,7 +87,7 @@ def _wound_outward(given: Surface) -> tuple[Repair, np.ndarray, np.ndarray]:
         repair.done.append("turned it right side out")
     elif turned.any():
         repair.done.append(f"turned {counted(turned.sum(), 'triangle')} to face outward")
-    return repair, piece, np.abs(volumes - np.einsum("ij,ij->i", middles, openings) / 3)  # each about its own middle
+    return repair, piece, np.abs(volumes - offsets)  # each about its own middle
 
 
 def _mesh_anew(repair: Repair, joined: str) -> None:

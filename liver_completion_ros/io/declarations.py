@@ -71,12 +71,12 @@ class Declarations:
         ):
             self._mention("".join(word))
 
-    def read_axes(self, letters: str, headings: list[str], unit_below: str | None) -> None:
-        """The three headings, which name the axes by these letters, and the unit in the row under them."""
+    def read_axes(self, letters: str, headings: list[str], units_below: list[str]) -> None:
+        """The three headings, which name the axes by these letters, and any units in the row under them."""
         if letters != "xyz":
             self._add_frame(letters)
-        if unit_below:
-            self._add_unit(unit_below.strip("()[] "))
+        for unit in units_below:
+            self._add_unit(unit.strip("()[] "))
         for heading in headings:
             heading = re.sub(r"\bin (?=\w)", "", heading, flags=re.I)
             bracketed = heading_words(" ".join(re.findall(r"[(\[](.*?)[)\]]", heading)))

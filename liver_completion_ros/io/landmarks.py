@@ -65,7 +65,7 @@ def _read_markups(path: Path) -> tuple[tuple[str, ...], np.ndarray]:
             signs = {"LPS": np.ones(3), "RAS": RAS_TO_LPS}[markup.get("coordinateSystem", "LPS").upper()]
             for point in markup.get("controlPoints", []):
                 if point.get("positionStatus", "defined") == "defined":  # Slicer saves unplaced points too.
-                    names.append(str(point.get("label", "")))
+                    names.append(str(point.get("label") or ""))
                     points.append(np.array(point["position"], float).reshape(3) * signs * mm_per_unit)
     except InputError:
         raise

@@ -95,7 +95,7 @@ def _read_obj(path: Path, start: bytes) -> MeshFile:
     check_occurrences(path, b"\nv ", "points")
     text = path.read_bytes()
     # Only the geometry: VTK refuses a whole file over a material's name or a missing texture.
-    lines = re.findall(rb"^(?:\xef\xbb\xbf)?[ \t]*([vf][ \t][^#\r\n]*)", re.sub(rb"\\\r?\n", b" ", text), re.M)
+    lines = re.findall(rb"(?:^|\r|\xef\xbb\xbf)[ \t]*([vf][ \t][^#\r\n]*)", re.sub(rb"\\\r?\n", b" ", text), re.M)
     if not lines:
         raise InputError(f"{path}: not an OBJ file: it has no vertices")
     surface = _surface(path, *vtk_files.polygons(vtk_files.read_obj(re.sub(rb"/\S*", b"", b"\n".join([*lines, b""])))))

@@ -66,7 +66,7 @@ def read_point_list(path: Path, of_landmarks: bool) -> PointList:
         if at not in rows or not _axis_columns(rows[at]):
             declared.read_remark(lines[at])
 
-    if not of_landmarks and data and layout.name is None and not set(layout.headings) & {"defined", "status"}:
+    if not of_landmarks and data and layout.name is None and not {"defined", "status"} & set(layout.headings):
         with suppress(ValueError):  # A scan is long and nearly always plain. If not, its rows say what is wrong.
             points = np.loadtxt(lines[layout.first_line :], delimiter=separator, usecols=layout.axes, ndmin=2)
             for cells in data.values():
@@ -141,9 +141,8 @@ def _layout_from_header(
         if cells[0].startswith("#") and widest <= max(axes):
             continue  # prose that mentions x, y and z
         below = [cell for column, cell in enumerate(rows.get(at + 1, [])) if column in axes]
-        has_units_row = len(below) == 3 and len(set(below)) == 1 and bool(re.fullmatch(r"\W*[^\W\d]+\W*", below[0]))
-        has_units_row = has_units_row and _number(below[0]) is None
-        declared.read_axes(letters, [cells[axis] for axis in axes], below[0] if has_units_row else None)
+        has_units_row = len(below) == 3 and all(below) and not _numeric(below) and not _axis_columns(below)
+        declared.read_axes(letters, [cells[axis] for axis in axes], below if has_units_row else [])
 
         others = [column for column in range(len(cells)) if column not in axes]
         named = [column for word in _NAME_HEADINGS for column in others if word in heading_words(cells[column])]
@@ -184,8 +183,7 @@ def _read_rows(
         cells, where = _cells(line, separator), f"{declared.path}: line {number}"
         if _is_remark(line, cells) or _axis_columns(cells):
             continue
-        row = dict(zip(layout.headings, map(str.lower, cells), strict=False))
-        if row.get("defined") in ("0", "false") or (layout.headings is _FCSV_COLUMNS and row.get("status", "2") != "2"):
+        if not _is_placed(cells, layout):
             notes.append(f"left out the point on line {number}, which was never placed")
             continue
         cells += [""] * (max(*layout.axes, layout.name or 0) + 1 - len(cells))
@@ -193,7 +191,9 @@ def _read_rows(
             continue
         point = [_number(cells[axis]) for axis in layout.axes]
         if None in point:
-            raise InputError(f"{where} has no number for {'xyz'[point.index(None)]}")
+            raise InputError(
+                f"{where} has no number for {'xyz'[point.index(None)]}: {cells[layout.axes[point.index(None)]][:20]!r}"
+            )
         if re.match(r"\s*(#(?!\d)|//)", line):
             raise InputError(f"{where} may be a point or a comment: put its name in quotes, or delete the line")
         if of_landmarks and _numeric(cells[len(layout.headings) :]):
@@ -211,6 +211,14 @@ def _read_rows(
         notes.append(f"left out the row {names.pop()!r}, which sums up the rows above it")
         array = array[:-1]
     return PointList(array, tuple(names), declared, notes)
+
+
+def _is_placed(cells: list[str], layout: _Layout) -> bool:
+    """Slicer saves the points that were never placed too."""
+    row = dict(zip(layout.headings, map(str.lower, cells), strict=False))
+    if layout.headings is _FCSV_COLUMNS:
+        return _number(row.get("status") or "2") == 2
+    return row.get("defined") not in ("false", "no") and _number(row.get("defined", "")) != 0
 
 
 def _is_summary(name: str, points: np.ndarray) -> bool:
