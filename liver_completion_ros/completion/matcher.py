@@ -1,6 +1,8 @@
 """Says where in the pre-operative liver each scanned point came from, and from that how the liver lies."""
 
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -60,7 +62,13 @@ class Matcher(nn.Module):
 
 def fast_matrices(training: bool) -> torch.autocast:
     """bfloat16 while training on a processor that has it, where it is several times faster."""
-    return torch.autocast("cpu", enabled=training and torch.cpu._is_avx512_bf16_supported())
+    return torch.autocast("cpu", enabled=training and _has_bfloat16())
+
+
+@cache
+def _has_bfloat16() -> bool:
+    """torch has no public way to ask."""
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 @torch.no_grad()
