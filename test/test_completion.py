@@ -147,6 +147,7 @@ def test_training_learns_and_a_broken_run_ends_as_an_unbroken_one(demo_body, tmp
 
 def test_cuda_is_used_where_there_is_one_and_refused_where_not(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "ones", lambda *shape, device: torch.zeros(shape))  # a GPU that works
     assert [choose_device(name).type for name in ("auto", "cuda", "cpu")] == ["cuda", "cuda", "cpu"]
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert choose_device("auto").type == "cpu"
