@@ -84,9 +84,8 @@ def _spin(node_class: type, interrupt: _Interrupt) -> None:
     from rclpy.executors import SingleThreadedExecutor
 
     _start_ros()
-    node = node_class()
+    node, executor = node_class(), SingleThreadedExecutor()
     try:
-        executor = SingleThreadedExecutor()
         executor.add_node(node)
         node.autostart()
         interrupt.starting = False
@@ -97,6 +96,7 @@ def _spin(node_class: type, interrupt: _Interrupt) -> None:
                 node.health.note_error(error)
     finally:
         finished = node.close()
+        executor.shutdown()  # Left to the garbage collector, it may print a traceback.
         rclpy.shutdown()
         if interrupt.requested and not finished:
             os._exit(0)  # Python would wait for the worker.
