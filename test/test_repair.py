@@ -49,6 +49,7 @@ def assert_is_whole(repair, volume_share=1e-3):
     [
         (WHOLE, ""),
         (soup(WHOLE), ""),
+        (soup(WHOLE, 1e-4), ""),
         (inside_out(WHOLE), "turned it right side out"),
         (together(WHOLE, inside_out(WHOLE)), f"removed {len(WHOLE.faces):,} repeated or collapsed triangles"),
         (Surface(WHOLE.vertices, np.delete(WHOLE.faces, [500, 2000], axis=0)), "closed 2 holes, and meshed it anew"),

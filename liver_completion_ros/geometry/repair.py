@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import ndimage
+from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry import masks, solids
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.topology import compact, first_of_each, group_rows, orient, proper, rims
+from liver_completion_ros.geometry.topology import compact, components, first_of_each, group_rows, orient, proper, rims
 
 SPECK_SHARE = 0.005  # of the volume: a smaller piece is dropped without a look at where it lies
 STRAY_SHARE = 0.05  # of the volume: a larger piece that lies apart may be tissue
@@ -65,8 +66,7 @@ def counted(count: int, noun: str) -> str:
 
 def _wound_outward(given: Surface) -> tuple[Repair, np.ndarray, np.ndarray]:
     """Welded, without repeated triangles, and facing outward; with each triangle's piece and each piece's volume."""
-    groups = group_rows(given.vertices)
-    faces = proper(first_of_each(groups)[groups][given.faces])
+    faces = _welded(given)
     surface = compact(given.vertices, faces[np.sort(first_of_each(group_rows(np.sort(faces, axis=1))))])
     piece, turned = orient(surface.faces, len(surface.vertices))
     vectors = np.where(turned[:, None], -surface.area_vectors, surface.area_vectors)
@@ -88,6 +88,16 @@ def _wound_outward(given: Surface) -> tuple[Repair, np.ndarray, np.ndarray]:
     elif turned.any():
         repair.done.append(f"turned {counted(turned.sum(), 'triangle')} to face outward")
     return repair, piece, np.abs(volumes - offsets)  # each about its own middle
+
+
+def _welded(surface: Surface) -> np.ndarray:
+    """Its faces, with one number for vertices that coincide, or that face each other across a rounding error."""
+    groups = group_rows(surface.vertices)
+    faces = first_of_each(groups)[groups][surface.faces]
+    on_rim = np.unique(rims(faces, len(groups))[0])
+    close = KDTree(surface.vertices[on_rim]).query_pairs(2e-5 * np.sqrt(surface.rough_area_mm2), output_type="ndarray")
+    groups = components(on_rim[close], len(groups))
+    return proper(first_of_each(groups)[groups][faces])
 
 
 def _mesh_anew(repair: Repair, joined: str) -> None:
