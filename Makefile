@@ -5,7 +5,7 @@ READY := .venv/ready-$(or $(ROS_DISTRO),wheels)
 .PHONY: demo test test-oldest lint setup demo-bundle clean
 
 demo: $(READY)
-	$(BIN)/python -m liver_completion_ros.nodes.trials.demo
+	$(BIN)/python -m liver_completion_ros.test_rig.demo
 
 # The prefix lets the launch tests find the package without a colcon build.
 test: $(READY)
@@ -31,7 +31,7 @@ $(READY): scripts/setup.sh setup.py $(wildcard requirements/*.txt)
 	@touch $@
 
 demo-bundle: $(READY)
-	$(BIN)/python -m liver_completion_ros.preparation.demo_bundle
+	$(BIN)/python scripts/make_demo_bundle.py
 
 clean:
 	rm -rf .venv .venv-oldest .oldest.txt out build install log *.egg-info

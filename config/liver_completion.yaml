@@ -35,5 +35,5 @@
     # registration_node: when tracking is lost
     cloud_timeout_s: 0.5  # no cloud for this long
     min_visible_share: 0.3  # less than this share of the registered surface is in view
-    max_see_through_share: 0.05  # the camera sees through this much more of the model than at registration
-    max_misfit_mm: 2.0  # the surface departs this far from its registered shape
+    max_see_through_share: 0.05  # the camera sees through this share of the registered surface
+    max_misfit_mm: 2.0  # the surface departs this far from its fitted shape

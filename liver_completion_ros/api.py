@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,15 +16,16 @@ from liver_completion_ros.patient.bundle import Bundle, demo_bundle_path, is_bun
 if TYPE_CHECKING:
     from liver_completion_ros.registration.estimate import Estimate
 
-__all__ = ["Bundle", "InputError", "Patient", "Result", "demo_bundle_path", "inspect", "prepare", "report_path"]
+__all__ = ["Bundle", "InputError", "Patient", "Result", "demo_bundle_path", "inspect", "prepare", "upgrade"]
 
 File = Path | str
+Progress = Callable[[str, int, int], None]  # the stage, how many of its items are done, and how many it has
 
 
 def inspect(model: File, label: str | int | None = None) -> dict[str, Any]:
     """A model's volume, extent, repairs and warnings, as `inspect --json` prints them."""
-    from liver_completion_ros.evaluation.reports.inspection import summarise
     from liver_completion_ros.io.models import load_anatomy
+    from liver_completion_ros.reports.inspection import summarise
 
     return summarise(load_anatomy(model, label))
 
@@ -41,36 +43,55 @@ def prepare(
     device: str = "auto",
     overwrite: bool = False,
     ignore_warnings: bool = False,
-    progress: Callable[[str, int, int], None] = lambda stage, done, total: None,
+    progress: Progress = lambda stage, done, total: None,
 ) -> Bundle:
     """Checks all input, then writes the bundle `out` and its report. A stopped call goes on where it was."""
     from liver_completion_ros.io.models import load_anatomy
 
-    out = Path(out)
-    if out.is_dir():
-        raise InputError(f"{out}: is a folder; a bundle is one file, such as {out / 'patient.bundle'}")
-    if os.path.lexists(out) and not overwrite:
-        raise InputError(f"{out}: already exists; choose another name, or pass --overwrite")
-    if out.exists() and out.stat().st_size and not is_bundle(out):
-        raise InputError(f"{out}: is not a bundle, and only a bundle is ever overwritten")
+    out = _new_bundle_path(out, overwrite)
     if not 0 <= seed < 2**63:
         raise InputError(f"seed {seed}: must be from 0 to 2^63 - 1")
     inspection = load_anatomy(model, label, anterior, structures, landmarks)
-    _refuse(model, inspection.doubts, ignore_warnings)
+    _refuse(model, inspection.warnings, ignore_warnings)
 
     from liver_completion_ros.completion.device import choose_device
-    from liver_completion_ros.evaluation.reports.patient import write_patient_report
     from liver_completion_ros.preparation.presets import PRESETS
     from liver_completion_ros.preparation.stages import make_bundle
 
     if preset not in PRESETS:
         raise InputError(f"preset {preset!r}: choose from {', '.join(PRESETS)}")
 
-    def save(bundle: Bundle) -> None:
-        write_patient_report(bundle, report_path(out))  # first, for once the bundle exists the command is done
-        save_bundle(bundle, out, overwrite)
+    return make_bundle(inspection, out, preset, seed, choose_device(device), partial(_save, out, overwrite), progress)
 
-    return make_bundle(inspection, out, preset, seed, choose_device(device), save, progress)
+
+def upgrade(
+    old: File, out: File, *, overwrite: bool = False, progress: Progress = lambda stage, done, total: None
+) -> Bundle:
+    """Writes `out`, a bundle of an earlier release calibrated and validated for this one, and its report."""
+    from liver_completion_ros.preparation.stages import upgrade_bundle
+
+    bundle, out = load_bundle(old), _new_bundle_path(out, overwrite)
+    if out.exists() and out.samefile(old):
+        raise InputError(f"{out}: is the old bundle itself, which is left as it is; choose another name")
+    return upgrade_bundle(bundle, out, partial(_save, out, overwrite), progress)
+
+
+def _new_bundle_path(given: File, overwrite: bool) -> Path:
+    out = Path(given)
+    if out.is_dir():
+        raise InputError(f"{out}: is a folder; a bundle is one file, such as {out / 'patient.bundle'}")
+    if os.path.lexists(out) and not overwrite:
+        raise InputError(f"{out}: already exists; choose another name, or pass --overwrite")
+    if out.exists() and out.stat().st_size and not is_bundle(out):
+        raise InputError(f"{out}: is not a bundle, and only a bundle is ever overwritten")
+    return out
+
+
+def _save(out: Path, overwrite: bool, bundle: Bundle) -> None:
+    from liver_completion_ros.reports.patient import write_patient_report
+
+    write_patient_report(bundle, report_path(out))  # first, for once the bundle exists the command is done
+    save_bundle(bundle, out, overwrite)
 
 
 def report_path(bundle: File) -> Path:
@@ -83,6 +104,7 @@ class Result:
 
     accepted: bool
     reason: str
+    reason_code: str
     T_scan_preop: np.ndarray | None
     landmarks_mm: np.ndarray | None
     error_bound_mm: np.ndarray | None
@@ -106,18 +128,19 @@ class Patient:
         max_error_bound_mm: float | None = None,
         device: str = "auto",
         ignore_warnings: bool = False,
+        allow_unvalidated: bool = False,
     ) -> None:
         """`landmarks` are pre-operative points, the bundle's own by default. They are never used to fit."""
         self.bundle = load_bundle(bundle)
-        self.landmarks = (
-            self.bundle.anatomy.landmarks if landmarks is None else self._checked(landmarks, ignore_warnings)
-        )
+        own = self.bundle.anatomy.landmarks
+        self.landmarks = own if landmarks is None else self._checked(landmarks, ignore_warnings)
 
         from liver_completion_ros.pipeline import Pipeline
-        from liver_completion_ros.registration.registrar import RegistrationOptions
+        from liver_completion_ros.registration.settings import RegistrationOptions
 
         most_mm = RegistrationOptions.max_error_bound_mm if max_error_bound_mm is None else max_error_bound_mm
-        self._pipeline = Pipeline(self.bundle, RegistrationOptions(method, solver, most_mm), device)
+        options = RegistrationOptions(method, solver, most_mm, allow_unvalidated=allow_unvalidated)
+        self._pipeline = Pipeline(self.bundle, options, device)
 
     def register(self, scan: File | np.ndarray, viewpoint: np.ndarray | None = None) -> Result:
         """`scan` is a file or (n, 3) points in mm; `viewpoint` is the camera's position in their frame, in mm."""
@@ -129,18 +152,18 @@ class Patient:
         camera = None if viewpoint is None else _as_points([viewpoint], "viewpoint")[0]
         if camera is not None and not np.isfinite(camera).all():
             raise InputError("viewpoint: must be three finite numbers")
-        found, points = (
-            self._pipeline.register(_as_points(scan, "scan"), camera, self.landmarks.points),
-            self.landmarks.points,
-        )
+        points = self.landmarks.points
+        found = self._pipeline.register(_as_points(scan, "scan"), camera, points)
         estimate, search = found.estimate, found.search
+        is_published_method = self._pipeline.registrar.options.method != "best"
         return Result(
             accepted=found.accepted,
-            reason=found.reason,
+            reason=found.verdict.reason,
+            reason_code=found.verdict.code.value,
             T_scan_preop=estimate.T_scan_preop if estimate else None,
             landmarks_mm=estimate.move(points) if estimate else None,
             error_bound_mm=estimate.error_bound_mm(points) if estimate else None,
-            T_unchecked=found.T_unchecked,
+            T_unchecked=found.unchecked.T_scan_preop if found.unchecked and is_published_method else None,
             seconds=sum(found.seconds.values()),
             go_icp_gap_mm=search.gap_mm if search else None,
             go_icp_proven=bool(search and search.proven),
@@ -159,7 +182,7 @@ class Patient:
 
     def _checked(self, given: File | np.ndarray, ignore_warnings: bool) -> Landmarks:
         from liver_completion_ros.io.landmarks import read_landmarks
-        from liver_completion_ros.patient.plausibility import landmark_doubts
+        from liver_completion_ros.patient.plausibility import landmark_warnings
 
         if isinstance(given, File):
             source, landmarks = str(given), read_landmarks(Path(given))
@@ -168,13 +191,13 @@ class Patient:
             source, landmarks = "landmarks", Landmarks(tuple(str(n + 1) for n in range(len(points))), points)
         if not np.isfinite(landmarks.points).all():
             raise InputError(f"{source}: a coordinate is not a finite number")
-        _refuse(source, landmark_doubts(landmarks, self.bundle.field), ignore_warnings)
+        _refuse(source, landmark_warnings(landmarks, self.bundle.field), ignore_warnings)
         return landmarks
 
 
-def _refuse(source: File, doubts: list[str], ignore_warnings: bool) -> None:
-    if doubts and not ignore_warnings:
-        raise InputError(f"{source}: {'; '.join(doubts)}. If that is as it should be, pass --ignore-warnings")
+def _refuse(source: File, warnings: list[str], ignore_warnings: bool) -> None:
+    if warnings and not ignore_warnings:
+        raise InputError(f"{source}: {'; '.join(warnings)}. If that is as it should be, pass --ignore-warnings")
 
 
 def _as_points(values: Any, what: str) -> np.ndarray:

@@ -6,4 +6,4 @@ class InputError(ValueError):
 
 
 class Refused(Exception):
-    """A command has said why it gives no pose. Nothing else exits with 1."""
+    """A command has said why it gives no pose, or why its bundle will give none. Nothing else exits with 1."""

@@ -38,6 +38,11 @@ def has_room(folder: Path, size: int) -> bool:
     return True
 
 
+def refuse_to_replace(*paths: Path) -> None:
+    if path := next(filter(Path.exists, paths), None):
+        raise InputError(f"{path}: already exists, and is left as it is; --overwrite replaces it")
+
+
 @contextmanager
 def written_whole(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once all of it is on the disk."""

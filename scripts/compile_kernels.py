@@ -2,8 +2,9 @@
 
 import numpy as np
 
+import liver_completion_ros.live.tracker  # noqa: F401, as it compiles on import
 from liver_completion_ros.geometry.topology import orient
-from liver_completion_ros.live.warm_up import warm_up
+from liver_completion_ros.live.frames import warm_up
 from liver_completion_ros.patient.bundle import demo_bundle_path, load_bundle
 from liver_completion_ros.pipeline import Pipeline
 

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -21,8 +22,12 @@ from liver_completion_ros.geometry.transforms import apply, mean_distance, rando
 from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.io.meshes import read_mesh
 from liver_completion_ros.patient.bundle import load_bundle
+from liver_completion_ros.pipeline import Pipeline
+from liver_completion_ros.preparation import validation
 from liver_completion_ros.preparation.validation import calibrate_and_validate
 from liver_completion_ros.preparation.workspace import workspace_for
+from liver_completion_ros.registration.settings import Settings
+from liver_completion_ros.registration.verdict import Evidence
 
 COMMAND = [sys.executable, "-m", "liver_completion_ros.cli.main"]
 T_SCAN_PREOP = random_rigid(np.random.default_rng(0))
@@ -80,7 +85,7 @@ def prepared(files):
 
 def test_a_killed_prepare_goes_on_and_leaves_only_the_bundle_and_its_report(prepared):
     bundle, second = prepared
-    assert second.returncode == 0, second.stderr
+    assert second.returncode == (0 if load_bundle(bundle).validation["passed"] else 1), second.stderr
     assert int(re.search(r"simulating (\d+)/", second.stderr)[1]) >= 18
     assert sorted(path.name for path in bundle.parent.glob("*patient*")) == [bundle.name, api.report_path(bundle).name]
 
@@ -99,7 +104,7 @@ def test_register_prints_one_json_line_a_scan_and_writes_only_what_it_accepts(pr
     scans = [str(files / f"{name}.xyz") for name in ("scan", "flat", "few", "metres")]
     (tmp_path / "scan_2").mkdir()
     (tmp_path / "scan_2/registered_transform.tfm").write_text("from an earlier run")
-    command = [*COMMAND, "register", prepared[0], *scans, "--json", "--out", tmp_path]
+    command = [*COMMAND, "register", prepared[0], *scans, "--json", "--out", tmp_path, "--allow-unvalidated"]
     done = subprocess.run(command, capture_output=True, text=True)
     good, flat, few, metres = lines = [json.loads(line) for line in done.stdout.splitlines()]
 
@@ -110,7 +115,7 @@ def test_register_prints_one_json_line_a_scan_and_writes_only_what_it_accepts(pr
         assert mean_distance(apply(np.array(line["T_scan_preop"]), demo_bundle.anatomy.landmarks.points), truth) < 2
         assert (np.linalg.norm(line["landmarks_mm"] - truth, axis=1) <= line["error_bound_mm"]).all()
     for line in (flat, few):
-        assert not line["accepted"] and line["reason"]
+        assert not line["accepted"] and line["reason"] and line["reason_code"] != good["reason_code"] == "ok"
         assert line["T_scan_preop"] is line["landmarks_mm"] is line["error_bound_mm"] is None
     assert np.linalg.norm(read_mesh(tmp_path / "scan_1/registered_tumour.ply").surface.centroid - truth[0]) < 2
     assert not list(tmp_path.glob("scan_[23]/*"))
@@ -203,19 +208,39 @@ def test_prepare_keeps_out_of_a_folder_that_is_in_use(tmp_path):
     assert (tmp_path / "b.partial/notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize(("last_third_mm", "words"), [(3.0, ""), (7.0, "bounds held"), (15.0, "error is 15")])
-def test_validation_fails_a_bundle_on_scans_that_did_not_calibrate_it(demo_bundle, last_third_mm, words):
-    errors = np.repeat([4.0, 4.0, last_third_mm], 10)[:, None].repeat(20, axis=1)
-    scans = {
-        "evidence": np.tile([0.2, 1.0, 100, 100, 1.0, 1.0, 4.0, 3.0, 3.0, 0.0], (30, 1)),
-        "errors_mm": errors,
-        "raw_bounds_mm": np.full_like(errors, 2.0),
-        **dict.fromkeys(("direction", "aim", "visible_share"), np.zeros(30)),
-    }
-    strangers = {"evidence": np.tile([0.2, 1.0, -50, 5, 5.0, 3.0, 12.0, 1.0, 50.0, 0.0], (10, 1))}
-    limits, figures = calibrate_and_validate(demo_bundle.anatomy, scans, strangers)
-    assert limits.bound_scale == 2.0
+@pytest.mark.parametrize(
+    ("measured_mm", "words"), [([3.0], ""), ([3, 3, 3, 3, 5], "bounds held only 80%"), ([15.0], "error is 15")]
+)
+def test_validation_fails_a_bundle_on_scans_that_did_not_calibrate_it(demo_bundle, measured_mm, words):
+    def scans(evidence, errors_mm):
+        rest = dict.fromkeys(("direction", "aim", "visible_share"), np.zeros(len(errors_mm)))
+        return {
+            "evidence": np.tile(evidence, (len(errors_mm), 1)),
+            "errors_mm": errors_mm,
+            "raw_bounds_mm": np.full_like(errors_mm, 2.0),
+            **rest,
+        }
+
+    good = Evidence(0.3, 0.0, 2.0, 2.0, 0.0, 1.0, *[100.0] * 6)
+    true = scans(good, np.append([4.0] * 15, np.resize(measured_mm, 15))[:, None].repeat(20, axis=1))
+    false = scans(good._replace(over_another_liver=-90.0), np.full((10, 20), np.nan))
+    calibration, figures = calibrate_and_validate(demo_bundle.anatomy, Settings(), true, false)
+    assert calibration.bound_scale == 2.0
     assert figures["passed"] == (not words) and words in figures["reason"]
+
+
+def test_a_bundle_that_failed_gives_no_pose_unless_overridden(run, demo_bundle, files, tmp_path, monkeypatch):
+    failed, path = replace(demo_bundle, validation=demo_bundle.validation | {"passed": False}), tmp_path / "a.bundle"
+    monkeypatch.setattr(validation, "calibrated", lambda *_: failed)
+    status, printed, _ = run("upgrade", api.demo_bundle_path(), "--out", path)
+    assert status == 1 and "FAILED" in printed
+    for arguments in (["register", path, files / "scan.xyz"], ["evaluate", path]):
+        status, printed, error = run(*arguments)
+        assert (status, printed) == (2, "") and "--allow-unvalidated" in error
+    for use in (lambda: api.Patient(path), lambda: Pipeline(failed)):
+        with pytest.raises(api.InputError, match="failed its own validation"):
+            use()
+    assert run("register", path, files / "scan.xyz", "--allow-unvalidated")[0] == 0
 
 
 def test_the_documented_example_runs(tmp_path, monkeypatch):

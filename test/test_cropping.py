@@ -8,14 +8,15 @@ from scipy.spatial import KDTree
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.cropping import thin
+from liver_completion_ros.geometry.range_image import at_depth_edges
 from liver_completion_ros.geometry.transforms import apply, random_rigid
-from liver_completion_ros.io.scans import read_scan
+from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.live.frames import crop_frame
 from liver_completion_ros.live.settings import CropSettings, LiveSettings, TrackingSettings, parse_settings
-from liver_completion_ros.registration.candidates import find_candidates
+from liver_completion_ros.segmentation.candidates import Segments
 from liver_completion_ros.simulation.phantom import synthetic_anatomy
-from liver_completion_ros.simulation.theatre import Theatre
-from liver_completion_ros.simulation.views import Camera, paper_view
+from liver_completion_ros.simulation.scenes import SyntheticScene
+from liver_completion_ros.simulation.views import PatchCamera, paper_view
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +26,12 @@ def anatomy():
 
 @pytest.fixture(scope="module")
 def shot(anatomy):
-    return Theatre(anatomy).frame()
+    return SyntheticScene(anatomy).frame()
+
+
+def find_candidates(points, viewpoint=None):
+    segments = Segments(points, viewpoint)
+    return [segments.points_of(group) for group in segments.candidates]
 
 
 def among(points_mm, measured_m):
@@ -128,9 +134,10 @@ def test_settings_are_checked_and_parsed():
     ],
 )
 def test_the_liver_is_among_the_candidates_of_a_whole_frame(anatomy, room, scene):
-    shot = Theatre(anatomy, 320, 240, **room).frame(**scene)
+    shot = SyntheticScene(anatomy, 320, 240, **room).frame(**scene)
     points = crop_frame(shot.xyz_m, CropSettings()).points
-    on_liver = among(points, shot.segmented()).sum()
+    on_liver = among(points[~at_depth_edges(points, np.zeros(3))], shot.segmented()).sum()
+    assert on_liver > 0.6 * among(points, shot.segmented()).sum()
     T = random_rigid(np.random.default_rng(1))  # with no viewpoint, nothing may hang on the frame
     for candidates in (
         find_candidates(points, np.zeros(3)),
@@ -141,7 +148,7 @@ def test_the_liver_is_among_the_candidates_of_a_whole_frame(anatomy, room, scene
 
 
 def test_a_segmented_scan_is_its_own_first_candidate(anatomy):
-    rng, camera = np.random.default_rng(0), Camera(anatomy.liver, anatomy.anterior)
+    rng, camera = np.random.default_rng(0), PatchCamera(anatomy.liver, anatomy.anterior)
     views = [paper_view(anatomy.liver, anatomy.anterior, rng).points for _ in range(4)]
     views += [camera.view(rng).points for _ in range(4)]
     flat = np.column_stack([rng.uniform(-70, 70, (2000, 2)), rng.normal(0, 1, 2000)])
@@ -151,8 +158,8 @@ def test_a_segmented_scan_is_its_own_first_candidate(anatomy):
 
 
 def test_the_real_scan_passes_through_in_any_pose(outside_data):
-    scan, rng = read_scan(outside_data / "phantom" / "partial-intra-auto2.stl", None), np.random.default_rng(0)
+    scan, rng = open_scan(outside_data / "phantom" / "partial-intra-auto2.stl", None).points, np.random.default_rng(0)
     for _ in range(3):
         crop = crop_frame(apply(random_rigid(rng), scan - scan.mean(axis=0)) / 1000, CropSettings())
         assert len(crop.points) > 0.97 * min(len(scan), 16_000)
-        assert len(find_candidates(crop.points, crop.viewpoint)[0]) == len(crop.points)
+        assert Segments(crop.points, crop.viewpoint).candidates[0].all()

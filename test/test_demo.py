@@ -6,8 +6,8 @@ pytest.importorskip("rclpy", reason="needs ROS 2: source it, or run `make setup`
 
 from matplotlib.image import imread
 
-from liver_completion_ros.nodes.trials.benchmark import Stream, benchmark_nodes
-from liver_completion_ros.nodes.trials.demo import run_demo
+from liver_completion_ros.test_rig.benchmark import Stream, benchmark_nodes
+from liver_completion_ros.test_rig.demo import run_demo
 
 
 def test_the_demo_registers_and_draws(tmp_path):

@@ -15,7 +15,7 @@ from liver_completion_ros.evaluation.measured_rows import MeasuredScan, read_tru
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.io.exports import ply_bytes
-from liver_completion_ros.registration import pygoicp
+from liver_completion_ros.registration.search import pygoicp
 
 NAME = "DoeJane"
 app = typer.Typer()
@@ -72,10 +72,18 @@ def test_own_scans_are_scored_and_no_name_reaches_the_report(demo_bundle_path, f
 def test_simulated_rows_come_as_json(demo_bundle_path):
     options = ["--row", "paper-dense", "--row", "not-liver", "--cases", 1, "--no-baselines", "--no-shapes", "--json"]
     (results,) = json_lines(run("evaluate", demo_bundle_path, *options))
-    dense, impostors = results["rows"]
+    dense, negatives = results["rows"]
     assert list(dense["methods"]) == ["best"] and dense["completion"] is None
     assert dense["methods"]["best"]["each_case"][0]["best_rigid_tre_mm"] > 1.5
-    assert impostors["methods"]["best"]["accepted_share"] == 0
+    assert negatives["methods"]["best"]["accepted_share"] == 0
+
+
+def test_streams_go_through_the_live_core(demo_bundle_path):
+    rows = [word for name in ("structured-light", "mirrored", "covered") for word in ("--row", f"{name}-stream")]
+    (results,) = json_lines(run("evaluate", demo_bundle_path, *rows, "--cases", 2, "--stream-seconds", 1.5, "--json"))
+    true, mirrored, covered = (row["methods"]["best"] for row in results["rows"])
+    assert true["posed_share"] > 0.8 and true["wrong_share"] == covered["wrong_share"] == 0
+    assert mirrored["refusals"] == {"mirrored": 2} and covered["posed_share"] < 0.5
 
 
 def test_pieces_have_the_size_asked_for(demo_bundle, files):
@@ -113,6 +121,7 @@ def test_bad_input_names_its_cause(demo_bundle_path, files, arguments, cause):
 def test_benchmark_times_the_stages_and_skips_what_is_not_installed(monkeypatch):
     monkeypatch.setattr(pygoicp, "find_spec", lambda name: None)
     monkeypatch.setattr(benchmark_command, "find_spec", lambda name: None)
+    monkeypatch.setattr("liver_completion_ros.evaluation.benchmarks.tracking.RATE_HZ", 5)
     parts = [word for name in ("stages", "goicp", "tracking-peers", "nodes") for word in ("--part", name)]
     stages, goicp, peers, nodes = json_lines(run("benchmark", "--cases", 1, "--json", *parts))
 

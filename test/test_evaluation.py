@@ -9,9 +9,7 @@ from scipy.spatial import ConvexHull
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
 from liver_completion_ros.evaluation.baselines import BASELINES
 from liver_completion_ros.evaluation.measured_rows import point_areas_mm2
-from liver_completion_ros.evaluation.outcomes import our_method, rigid_method
-from liver_completion_ros.evaluation.reports.accuracy import as_json, as_text
-from liver_completion_ros.evaluation.reports.tables import Table
+from liver_completion_ros.evaluation.outcomes import Outcome, our_method, rigid_method
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.evaluation.tetrahedra import POISSON_RATIO, TetrahedralLiver
@@ -20,6 +18,10 @@ from liver_completion_ros.geometry.raycasting import Scene
 from liver_completion_ros.geometry.solids import contains
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, mean_distance, random_rigid, rigid, unit
+from liver_completion_ros.registration.registrar import Registration
+from liver_completion_ros.registration.verdict import Reason, Verdict
+from liver_completion_ros.reports.accuracy import as_json, as_text
+from liver_completion_ros.reports.tables import Table
 
 
 def convex(points):
@@ -124,9 +126,9 @@ def test_the_summary_of_answers_whose_errors_are_known():
             move=lambda points: points + np.outer(errors_mm, [0, 1, 0]),
             error_bound_mm=lambda points: np.array([2.0, 4.0, 6.0]),
         )
-        return SimpleNamespace(accepted=True, reason="", estimate=estimate, T_unchecked=None)
+        return Registration(Verdict(Reason.OK), estimate)
 
-    refusal = SimpleNamespace(accepted=False, reason="too small", estimate=None, T_unchecked=None)
+    refusal = Registration(Verdict(Reason.TOO_SMALL, "too small"))
     answers = iter([answer([1, 2, 3], 4), answer([1, 5, 9], 7), refusal, answer([20, 23, 26], 25)])
     offsets = iter([1, 2, 60, 3])
     methods = {
@@ -138,7 +140,13 @@ def test_the_summary_of_answers_whose_errors_are_known():
 
     ours, other = summary["methods"].values()
     expected = {"accepted_share": 0.75, "tre_mm": 10, "median_tre_mm": 5, "rigid_tre_mm": 12, "best_rigid_tre_mm": 0}
-    expected |= {"over_20_mm_share": 0.25, "coverage": 4 / 9, "mean_bound_mm": 4, "unchecked_tre_mm": None}
+    expected |= {
+        "over_20_mm_share": 0.25,
+        "coverage": 4 / 9,
+        "mean_bound_mm": 4,
+        "unchecked_tre_mm": 10,
+        "wrong_share": 0.25,
+    }
     assert {key: ours[key] for key in expected} == pytest.approx(expected, abs=1e-9)
     assert [(band["from"], band["cases"], band["tre_mm"]) for band in ours["by_visible_share"]] == [
         (0.0, 1, None),
@@ -152,6 +160,20 @@ def test_the_summary_of_answers_whose_errors_are_known():
         json.loads(as_json({"rows": [summary]}))["rows"][0]["methods"]["ours"]["each_case"][2]["reason"] == "too small"
     )
     assert "| 75%      | 10.0 | 12.0 " in as_text({"rows": [summary]})
+
+
+@pytest.mark.parametrize(
+    ("errors_mm", "bounds_mm", "wrong"),
+    [
+        ([4, 4, 4], [1, 1, 1], False),
+        ([6, 6, 6], [5, 5, 7], True),
+        ([6, 6, 6], [5, 7, 7], False),
+        ([21] * 3, [30] * 3, True),
+    ],
+)
+def test_what_counts_as_a_wrong_pose(errors_mm, bounds_mm, wrong):
+    outcome = Outcome(Verdict(Reason.OK), 0.0, errors_mm=np.array(errors_mm), bounds_mm=np.array(bounds_mm))
+    assert outcome.is_wrong == wrong and Outcome(Verdict(Reason.OK), 0.0).is_wrong
 
 
 def test_a_table_shows_what_is_missing_and_keeps_its_json_valid():

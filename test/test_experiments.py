@@ -13,11 +13,16 @@ from typer.testing import CliRunner
 
 from liver_completion_ros.cli.evaluate import evaluate
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.evaluation.accuracy import trial_of
 from liver_completion_ros.evaluation.experiments import completion, registration
+from liver_completion_ros.evaluation.experiments.ablation import VARIANTS
 from liver_completion_ros.evaluation.experiments.study import SIZES, mean_and_spread, rank_sum_p
+from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.geometry.transforms import apply, frame_along, random_rigid, random_rotations, unit
 from liver_completion_ros.io.exports import ply_bytes
+from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.preparation.presets import PRESETS
+from liver_completion_ros.registration.settings import Calibration
 from liver_completion_ros.simulation.views import fixed_viewpoints, paper_view
 
 NAME = "DoeJane"
@@ -108,7 +113,7 @@ def test_completion_resumes_and_only_vn_occnet_ignores_the_rotation(run, tmp_pat
 
 def test_a_readers_phantom_gets_the_registration_table(run, demo_bundle, tmp_path, monkeypatch):
     """It has only moved, so Go-ICP on a noiseless view of it must find the pose exactly."""
-    monkeypatch.setattr("liver_completion_ros.registration.goicp.DEFAULT_BUDGET", 20_000_000)
+    monkeypatch.setattr("liver_completion_ros.registration.search.goicp.DEFAULT_BUDGET", 20_000_000)
     monkeypatch.setitem(SIZES, "smoke", replace(SIZES["smoke"], registrations=1))
     rng = np.random.default_rng(0)
     T, fiducials = random_rigid(rng), rng.permutation(demo_bundle.field.interior(100))[:8]
@@ -132,21 +137,26 @@ def test_a_readers_phantom_gets_the_registration_table(run, demo_bundle, tmp_pat
         run("registration")  # the phantom is a part of the study
 
 
-def test_each_variant_of_the_ablation_lacks_its_part(run):
+def test_the_ablation_calibrates_and_scores_each_variant(run):
     results = run("ablation")
-    sparse, dense = (
-        {name: each["tre_mm"][0] for name, each in results["cases"][row].items()} for row in ("paper", "paper-dense")
-    )
-    assert sparse["best"] < 10 and dense["no deformation"] > 1.5  # the row leaves at least that after a rigid fit
-    assert sparse["one draw"] == sparse["no waiver"] == sparse["best"] and dense["one draw"] != dense["best"]
-    for name in ("no network", "no deformation", "no step to the network's pose", "no ripple"):
-        assert abs(sparse[name] - sparse["best"]) + abs(dense[name] - dense["best"]) > 0.01, name
-    assert results["cases"]["not-liver"]["best"] | {"seconds": 0} == {
-        "accepted": [False],
-        "tre_mm": [None],
-        "seconds": 0,
-    }
-    assert [row["cases"] for row in results["tables"][-1]["rows"]] == [1, 1]
+    assert list(results["cases"]) == ["paper", "paper-dense", "stereo", "reshaped", "covered", "fat"]
+    best, other = results["cases"]["paper"].values()
+    assert best["tre_mm"][0] < 10 and best["tre_mm"] != other["tre_mm"]
+    assert results["cases"]["reshaped"]["best"]["tre_mm"] == [None]
+
+
+def test_each_variant_of_the_ablation_lacks_its_part(demo_bundle, demo_body):
+    rows, found = SimulatedRows(demo_bundle, 0), {}
+    trial = trial_of(rows.row("stereo", 1), 0, 0)
+    for name, settings in VARIANTS.items():
+        result = Pipeline(demo_bundle, None, "cpu", Calibration(settings=settings)).register(
+            trial.points, trial.viewpoint
+        )
+        found[name] = result.unchecked.move(trial.truth.targets_preop)
+        assert (result.search is None) == (name == "no Go-ICP")
+        assert (len(result.unchecked.coefficients) == 3) == (name == "no deformation")
+    for name in found.keys() - {"best", "no Go-ICP", "no dents"}:
+        assert np.abs(found[name] - found["best"]).max() > 0.01, name
 
 
 @pytest.mark.parametrize(

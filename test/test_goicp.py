@@ -8,11 +8,12 @@ from scipy.spatial.transform import Rotation
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance, random_rigid, rigid, unit
-from liver_completion_ros.registration import goicp, pygoicp, threads
-from liver_completion_ros.registration.goicp import go_icp
-from liver_completion_ros.registration.goicp_bounds import Bounder, _bound_box
-from liver_completion_ros.registration.icp import icp_many
-from liver_completion_ros.registration.kernels import cell_buffers, trimmed_sum
+from liver_completion_ros.registration import threads
+from liver_completion_ros.registration.search import goicp, pygoicp
+from liver_completion_ros.registration.search.goicp import go_icp
+from liver_completion_ros.registration.search.goicp_bounds import Bounder, _bound_box
+from liver_completion_ros.registration.search.icp import icp_many
+from liver_completion_ros.registration.search.kernels import cell_buffers, trimmed_sum
 
 # Four overlapping balls: a shape with no symmetry whose surface is known exactly.
 CENTRES = np.array([[0.0, 0, 0], [55, 5, 0], [-10, 45, 10], [20, -15, 42]]) + np.array([100, -200, 50])
@@ -136,7 +137,7 @@ def test_finds_a_known_pose_from_no_seed_where_icp_fails(field, partial, scatter
     assert mean_distance(apply(icp_alone.T_preop_scan @ T_scan_preop, points), points) > 20
     assert not icp_alone.proven and icp_alone.lower_bound_mm == 0 and icp_alone.gap_mm == icp_alone.rms_mm
     assert mean_distance(apply(result.T_preop_scan @ T_scan_preop, points), points) < 0.3
-    assert result.proven and result.improved_start and result.gap_mm <= 0.2
+    assert result.proven and result.gap_mm <= 0.2
 
 
 def test_proves_a_positive_lower_bound_that_many_icp_runs_cannot_beat(field):
@@ -156,7 +157,7 @@ def test_a_good_seed_is_kept(field):
     points, T_scan_preop = surface_points(100, rng), random_rigid(rng)
     scan = apply(T_scan_preop, points + rng.normal(0, 1, points.shape))
     result = go_icp(scan, field, invert(T_scan_preop), tolerance_mm=0.0, budget=5_000_000)
-    assert not result.improved_start and not result.proven
+    assert not result.proven
     assert 5_000_000 <= result.work < 10_000_000
     assert mean_distance(apply(result.T_preop_scan @ T_scan_preop, points), points) < 1.5
 

@@ -17,14 +17,18 @@ LAYERS = [
     "io",
     "simulation",
     "completion",
+    "segmentation",
     "registration",
     "pipeline",
     "preparation",
     "live",
     "messages",
+    "reports",
+    "replay",
     "evaluation",
     "api",
     "nodes",
+    "test_rig",
     "cli",
 ]
 
@@ -45,9 +49,10 @@ def test_imports_point_up_the_layers():
     assert [(path, used) for path, layer, used in own if LAYERS.index(used) > LAYERS.index(layer)] == []
 
 
-def test_only_the_nodes_import_ros():
+def test_only_what_talks_to_a_running_ros_imports_it():
     roots = {(layer, name.split(".")[0]) for _, layer, name in imports()}
-    assert {layer for layer, root in roots if root in ("rclpy", "tf2_ros") or root.endswith("_msgs")} == {"nodes"}
+    importers = {layer for layer, root in roots if root in ("rclpy", "tf2_ros") or root.endswith("_msgs")}
+    assert importers == {"nodes", "test_rig"}
 
 
 @pytest.mark.parametrize(

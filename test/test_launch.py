@@ -30,10 +30,10 @@ from std_msgs.msg import Header
 
 from launch import LaunchDescription
 from liver_completion_ros.geometry.transforms import apply, mean_distance
-from liver_completion_ros.nodes.trials.network import use_private_network
-from liver_completion_ros.nodes.trials.rig import START_UP_S, Rig, end, wait_for
 from liver_completion_ros.patient.bundle import demo_bundle_path, load_bundle
-from liver_completion_ros.simulation.theatre import Theatre
+from liver_completion_ros.simulation.scenes import SyntheticScene
+from liver_completion_ros.test_rig.network import use_private_network
+from liver_completion_ros.test_rig.rig import START_UP_S, Rig, end, wait_for
 
 PACKAGE, LAUNCH_FILE = "liver_completion_ros", "liver_completion.launch.py"
 RIGHT_MM = 6.0
@@ -65,7 +65,7 @@ class TestRunning(unittest.TestCase):
         self.tf = tf2_ros.Buffer()
         self.listener = tf2_ros.TransformListener(self.tf, self.rig.node)
         anatomy = load_bundle(demo_bundle_path()).anatomy
-        self.theatre, self.landmarks = Theatre(anatomy, 240, 180, distance_mm=300.0), anatomy.landmarks.points
+        self.scene, self.landmarks = SyntheticScene(anatomy, 240, 180, distance_mm=300.0), anatomy.landmarks.points
         self.addCleanup(self.listener.unregister)
 
     def connect(self, topic):
@@ -100,7 +100,7 @@ class TestRunning(unittest.TestCase):
     def test_the_pose_is_right_stops_and_comes_back(self):
         targets = self.rig.record(PointCloud2, "/liver/targets")
         self.connect("/camera/points")
-        shot = self.theatre.frame()
+        shot = self.scene.frame()
         last = self.follow(shot)
         found = point_cloud2.read_points(wait_for(lambda: targets)[-1].message)
         assert list(found["id"]) == list(range(len(self.landmarks)))
@@ -108,18 +108,18 @@ class TestRunning(unittest.TestCase):
         assert mean_distance(found_mm, apply(shot.T_camera_preop, self.landmarks)) < RIGHT_MM
 
         for _ in range(10):
-            self.send(self.theatre.frame(liver=False).xyz_m, "camera")
+            self.send(self.scene.frame(liver=False).xyz_m, "camera")
         assert self.rig.status()["state"] == "lost"
         assert self.tf.lookup_transform("camera", "liver_preop", Time()).header.stamp == last.to_msg()
 
-        self.follow(self.theatre.frame(shift_mm=(50, -30, 20)))
+        self.follow(self.scene.frame(shift_mm=(50, -30, 20)))
 
     def test_a_moving_camera_and_a_bag_that_loops(self):
         self.connect("/wrist/points")
         broadcaster, poses = tf2_ros.TransformBroadcaster(self.rig.node), self.rig.poses("arm_liver")
         T_base_start = tf_transformations.euler_matrix(0.3, -2.0, 1.0)
         T_base_start[:3, 3] = 400, -200, 900
-        still = self.theatre.frame()
+        still = self.scene.frame()
 
         def failure_is_named():
             self.send(still.xyz_m, "wrist")
@@ -134,7 +134,7 @@ class TestRunning(unittest.TestCase):
                 # The liver seems to move one way because the camera moves the other. Its tf comes after the cloud.
                 shift_mm = np.array([20 * np.sin(frame), 20 * np.cos(frame), 0])
                 stamp = Time(nanoseconds=start_s * 10**9 + frame * 2 * 10**8)
-                self.send(self.theatre.frame(shift_mm=shift_mm).xyz_m, "wrist", stamp)
+                self.send(self.scene.frame(shift_mm=shift_mm).xyz_m, "wrist", stamp)
                 tf = TransformStamped(header=Header(stamp=stamp.to_msg(), frame_id="base"), child_frame_id="wrist")
                 p, q = tf.transform.translation, tf.transform.rotation
                 p.x, p.y, p.z = map(float, apply(T_base_start, -shift_mm) / 1000)

@@ -160,7 +160,9 @@ def test_targets_have_bounds_and_ids():
 def test_anatomy_markers_hold_the_moved_triangles(store):
     anatomy = synthetic_anatomy()
     tumour = anatomy.structures["tumour"]
-    shown = markers.anatomy_markers(markers.coarse(anatomy.liver, 200), {"tumour": tumour}, lambda points: points + 5)
+    shown = markers.anatomy_markers(
+        {"liver": markers.coarse_anatomy(anatomy)["liver"], "structures/tumour": tumour}, lambda p: p + 5
+    )
     data = markers.marker_array_bytes(HEADER, shown, lifetime_s=1.5)
     liver, moved = decoded(data, "visualization_msgs/msg/MarkerArray", store).markers
 
@@ -172,7 +174,7 @@ def test_anatomy_markers_hold_the_moved_triangles(store):
 
 def test_a_coarse_surface_keeps_the_solid():
     liver = synthetic_anatomy().liver.transformed(random_rigid(np.random.default_rng(0)))
-    small = markers.coarse(liver)
+    small = markers.coarse_anatomy(replace(synthetic_anatomy(), liver=liver))["liver"]
     assert markers.MAX_TRIANGLES / 2 < len(small.faces) <= markers.MAX_TRIANGLES < len(liver.faces)
     assert small.volume_ml == pytest.approx(liver.volume_ml, rel=0.02)
     assert np.linalg.norm(small.centroid - liver.centroid) < 0.5

@@ -33,11 +33,11 @@ from liver_completion_ros.messages.clouds import cloud_bytes, read_field, read_x
 from liver_completion_ros.messages.poses import read_transform
 from liver_completion_ros.nodes import settings
 from liver_completion_ros.nodes.health import read_values
-from liver_completion_ros.nodes.trials.camera import CAMERA_FRAME, Camera, View
-from liver_completion_ros.nodes.trials.picture import marker_triangles
-from liver_completion_ros.nodes.trials.rig import STAGES, Rig, end, node_command, wait_for
 from liver_completion_ros.patient.bundle import save_bundle
-from liver_completion_ros.simulation.theatre import Theatre
+from liver_completion_ros.simulation.scenes import SyntheticScene
+from liver_completion_ros.test_rig.camera import CAMERA_FRAME, Camera, Cloud
+from liver_completion_ros.test_rig.picture import marker_triangles
+from liver_completion_ros.test_rig.rig import STAGES, Rig, end, node_command, wait_for
 
 ROOT = Path(__file__).parents[1]
 COMPLETION, REGISTRATION = "/completion_node", "/registration_node"
@@ -52,17 +52,17 @@ def rig():
 
 @pytest.fixture(scope="module")
 def shots(demo_bundle):
-    theatre = Theatre(demo_bundle.anatomy, 240, 180, distance_mm=300.0)
+    scene = SyntheticScene(demo_bundle.anatomy, 240, 180, distance_mm=300.0)
     return {
-        "here": theatre.frame(),
-        "there": theatre.frame(shift_mm=(50, -30, 20)),
-        "gone": theatre.frame(liver=False),
+        "here": scene.frame(),
+        "there": scene.frame(shift_mm=(50, -30, 20)),
+        "gone": scene.frame(liver=False),
     }
 
 
 @pytest.fixture(scope="module")
 def views(shots):
-    return {name: View.of(shot) for name, shot in shots.items()}
+    return {name: Cloud.of(shot) for name, shot in shots.items()}
 
 
 @pytest.fixture(scope="module")
@@ -166,7 +166,7 @@ def test_one_cloud_gives_every_output_under_its_stamp(rig, camera, shots, check,
         recording(rig, Marker, "/liver/mesh") as meshes,
         recording(rig, MarkerArray, "/liver/anatomy") as anatomies,
     ):
-        camera.send(View.of(shot, points=3000), stamp_ns)
+        camera.send(Cloud.of(shot, points=3000), stamp_ns)
         (tf,) = wait_for(rig.poses)
         patch, completed, target, pose, mesh = (
             with_stamp(each, stamp_ns) for each in (patches, completions, targets, poses, meshes)
@@ -203,7 +203,7 @@ def test_the_pose_stops_when_the_liver_leaves_and_comes_back_with_it(rig, camera
     assert rig.status()["state"] == "lost" and rig.status()["reason"]
     show(rig, camera, views["there"])
     stop(rig, camera)
-    assert "no clouds" in rig.status()["reason"]
+    assert "no clouds" in rig.status()["reason"] and rig.status()["reason_code"] == "no_data"
     check(camera, *rig.poses())
     assert len({pose.header.stamp_ns for pose in rig.poses()}) == len(rig.poses())
     assert {"device", "input_rate_hz", "latency_ms", "dropped", "last_cloud_age_s"} <= set(rig.diagnostics(COMPLETION))
@@ -227,7 +227,7 @@ def test_services(rig, camera, views, check):
 def test_a_change_of_frame_that_ends_a_freeze_or_goes_on_is_named(rig, camera, shots, views):
     show(rig, camera, views["here"])
     wait_for(lambda: rig.call(Trigger, "/liver/freeze").success)
-    other = View(cloud_bytes(Header(0, "wrist"), shots["here"].xyz_m), shots["here"].T_camera_preop)
+    other = Cloud(cloud_bytes(Header(0, "wrist"), shots["here"].xyz_m), shots["here"].T_camera_preop)
     show(rig, camera, other)
     wait_for(lambda: rig.status()["frozen"] == "false")
     assert (
@@ -240,7 +240,7 @@ def test_a_change_of_frame_that_ends_a_freeze_or_goes_on_is_named(rig, camera, s
 def test_bad_messages_are_named_and_stop_nothing(rig, camera, shots, views, check):
     header, liver = Header(0, CAMERA_FRAME), shots["here"].segmented(2000)
     whole = cloud_bytes(header, liver)
-    camera.send(View(whole[:1000], None))
+    camera.send(Cloud(whole[:1000], None))
     for data, cause in [
         (cloud_bytes(header, 1000 * liver), "in mm"),
         (cloud_bytes(header, np.empty((0, 3))), "empty"),
@@ -249,16 +249,16 @@ def test_bad_messages_are_named_and_stop_nothing(rig, camera, shots, views, chec
         (whole.replace(b"\x02\0\0\0x\0", b"\x02\0\0\0u\0", 1), "no field x"),
     ]:
         time.sleep(0.1)
-        camera.send(View(data, None))
+        camera.send(Cloud(data, None))
         diagnosed(rig, COMPLETION, cause)
     slashed = cloud_bytes(Header(0, f"/{CAMERA_FRAME}"), liver)
-    show(rig, camera, View(slashed, shots["here"].T_camera_preop))
+    show(rig, camera, Cloud(slashed, shots["here"].T_camera_preop))
     check(camera, *rig.poses())
 
 
 def test_a_best_effort_camera_connects(rig, camera, shots, check):
     other = Camera(rig, reliable=False).connected()
-    check(other, show(rig, other, View.of(shots["there"], points=2000)))
+    check(other, show(rig, other, Cloud.of(shots["there"], points=2000)))
     other.stop()
     rig.node.destroy_publisher(other.publisher)
 

@@ -9,7 +9,7 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.io.landmarks import read_landmarks
 from liver_completion_ros.io.meshes import read_mesh
 from liver_completion_ros.io.models import load_anatomy
-from liver_completion_ros.io.scans import read_scan
+from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.messages.bags import BagReader
 from liver_completion_ros.messages.clouds import read_xyz
 
@@ -38,7 +38,7 @@ def test_models(folder, capfd, name, volume_ml):
     inspection = load_anatomy(folder / name)
     assert inspection.anatomy.liver.volume_ml == pytest.approx(volume_ml, rel=0.003)
     assert inspection.anatomy.liver.centroid == pytest.approx(read_mesh(folder / "liver.obj").surface.centroid, abs=1.5)
-    assert not inspection.doubts and capfd.readouterr() == ("", "")
+    assert not inspection.warnings and capfd.readouterr() == ("", "")
 
 
 def test_contours_are_refused_with_a_way_to_convert_them(folder):
@@ -69,8 +69,14 @@ def test_landmarks(folder, name, points):
 @pytest.mark.parametrize("name", ["scan_with_a_comment.xyz", "scan_points_with_material.obj"])
 def test_scans(folder, pipeline, demo_bundle, name):
     truth = json.loads((folder / "expected.json").read_text())["true_targets_in_camera_mm"]
-    found = pipeline.register(read_scan(folder / name)).estimate.move(demo_bundle.anatomy.landmarks.points)
+    found = pipeline.register(open_scan(folder / name).points).estimate.move(demo_bundle.anatomy.landmarks.points)
     assert np.linalg.norm(found - truth, axis=1).mean() < 3
+
+
+@pytest.mark.parametrize("scale", [0.8, 1.29])
+def test_rescaled_scans_are_refused_for_their_scale(folder, pipeline, scale):
+    result = pipeline.register(open_scan(folder / f"scan_scale_{scale}.xyz").points)
+    assert result.verdict.code == "scale" and result.evidence.scale == pytest.approx(scale, abs=0.04)
 
 
 @pytest.mark.parametrize(

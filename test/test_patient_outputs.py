@@ -19,13 +19,13 @@ from typer.testing import CliRunner
 
 from liver_completion_ros.cli.inspect import inspect
 from liver_completion_ros.evaluation.benchmarks.scaling import measure_scaling
-from liver_completion_ros.evaluation.reports.patient import write_patient_report
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.io.exports import remove_registration, write_registration
 from liver_completion_ros.io.landmarks import read_landmarks
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 from liver_completion_ros.patient.bundle import Bundle, save_bundle
+from liver_completion_ros.reports.patient import write_patient_report
 
 MARKUP = '</script><img src=x onerror="document.title=`ran`">'
 ANATOMY = Anatomy(
@@ -48,7 +48,7 @@ def bundle():
     validation = {
         **{"passed": False, "reason": "too few <scans> were accepted", "cases": 40, "accepted_share": 0.8},
         **{"mean_tre_mm": 5.0, "coverage": 0.9, "mean_bound_mm": None, "views": views},
-        "training": training | {"validation_step": [3], "validation_position_error_mm": [12]},
+        "training": training | {"validation_position_error_mm": [55, 25, 12]},
         "targets": [{"name": MARKUP, "tre_mm": 4.31, "bound_mm": 7.68, "coverage": 0.93}],
     }
     field = DistanceField(np.zeros(3), 1.0, np.zeros((2, 2, 2), np.float32))
@@ -63,7 +63,7 @@ def run_inspect(*arguments):
     return result.stdout
 
 
-def test_inspect_describes_a_model_and_only_warns_of_a_doubtful_one(tmp_path):
+def test_inspect_describes_a_model_and_only_warns_of_a_suspect_one(tmp_path):
     summary = json.loads(run_inspect(write_mesh(tmp_path / "a.stl", ellipsoid()), "--json"))
     assert summary["volume_ml"] == pytest.approx(VOLUME_ML, rel=0.01)
     assert summary["centroid_mm"] == pytest.approx(CENTRE, abs=0.01)
@@ -176,7 +176,7 @@ def test_the_report_works_in_a_real_browser(tmp_path, bundle):
     assert (seen["surfaces"], seen["marks"], seen["curves"]) == (4, 40, 3)
     assert abs(seen["after"]["x"] - seen["before"]["x"]) > 0.1
     assert "failed its validation: too few <scans> were accepted" in seen["text"]
-    assert f"{MARKUP}\t4.3 mm\t7.7 mm\t93%" in seen["text"]
+    assert f"{MARKUP}\t4.3\t7.7\t93%" in seen["text"]
     assert seen["title"] == "Liver bundle report"
 
 
@@ -184,4 +184,4 @@ def test_a_report_is_written_when_no_scan_was_accepted(tmp_path, bundle):
     views = [view | {"accepted": False, "tre_mm": None} for view in bundle.validation["views"]]
     validation = bundle.validation | {"views": views, "targets": [], "mean_tre_mm": float("nan")}
     write_patient_report(dataclasses.replace(bundle, validation=validation), tmp_path / "report.html")
-    assert re.search(r"straight in front</td><td>\d+</td><td>0%</td><td>n/a", (tmp_path / "report.html").read_text())
+    assert re.search(r"straight in front</td><td>\d+</td><td>0%</td><td>-<", (tmp_path / "report.html").read_text())

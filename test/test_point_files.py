@@ -12,7 +12,7 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.io.landmarks import read_landmarks
-from liver_completion_ros.io.scans import open_scan, read_scan
+from liver_completion_ros.io.scans import open_scan
 
 POINTS = np.array([[-65.5, 20.25, -1382.75], [17.0, -8.5, 3.0]])
 UNNAMED, NAMED = ("landmark 1", "landmark 2"), ("Tumör 1", "b")
@@ -171,7 +171,7 @@ def test_a_truncated_cloud_is_bad_input(tmp_path, capfd, suffix, options):
     for length in [40, *range(200, len(whole) - 14, 53), len(whole) - 14]:
         path.write_bytes(whole[:length])
         with pytest.raises(InputError, match="truncated"):
-            read_scan(path)
+            open_scan(path)
     assert capfd.readouterr() == ("", "")
 
 
@@ -191,7 +191,7 @@ def test_a_truncated_cloud_is_bad_input(tmp_path, capfd, suffix, options):
 )
 def test_a_scan_with_no_valid_points_is_readable(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert read_scan(tmp_path / name).shape == (0, 3)
+    assert open_scan(tmp_path / name).points.shape == (0, 3)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_a_scan_with_no_valid_points_is_readable(tmp_path, name, text):
 def test_a_pcd_may_hold_doubles_or_pcls_padding(tmp_path, fields, row):
     header = f"VERSION .7\nFIELDS {fields}\nWIDTH 2\nHEIGHT 1\nPOINTS 2\nDATA binary\n"
     (tmp_path / "a.pcd").write_bytes(header.encode() + b"".join(struct.pack(row, *point) for point in POINTS))
-    assert read_scan(tmp_path / "a.pcd") == pytest.approx(POINTS)
+    assert open_scan(tmp_path / "a.pcd").points == pytest.approx(POINTS)
 
 
 @pytest.mark.parametrize(("written", "camera"), [("0.1 -0.2 0.3", [100, -200, 300]), ("0 0 0", None)])
@@ -221,7 +221,7 @@ def test_a_scan_with_too_many_lines_is_refused_before_it_is_in_memory(tmp_path):
     (tmp_path / "a.xyz").write_bytes(b"1 2 3\n" * 11_000_000)
     tracemalloc.start()
     with pytest.raises(InputError, match="more points than the limit"):
-        read_scan(tmp_path / "a.xyz")
+        open_scan(tmp_path / "a.xyz")
     peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
     assert peak < (tmp_path / "a.xyz").stat().st_size / 3
 
@@ -230,21 +230,21 @@ def test_a_ply_as_pcl_writes_it_is_read_quietly_unless_it_is_damaged(tmp_path, c
     axes = "".join(f"property float {axis}\n" for axis in "xyz")
     text = f"ply\nformat ascii 1.0\nelement vertex 2\n{axes}element face 0\nend_header\n-65.5 20.25 -1382.75\n17 -8.5 3"
     (tmp_path / "a.ply").write_text(text)
-    assert read_scan(tmp_path / "a.ply") == pytest.approx(POINTS)
+    assert open_scan(tmp_path / "a.ply").points == pytest.approx(POINTS)
     assert capfd.readouterr() == ("", "")
     (tmp_path / "a.ply").write_text(text.replace("20.25", "20,25"))
     with pytest.raises(InputError, match="damaged"):
-        read_scan(tmp_path / "a.ply")
+        open_scan(tmp_path / "a.ply")
 
 
 def test_a_mesh_is_covered_evenly_however_it_is_meshed_or_posed(tmp_path):
     corners = np.array([[0, 0, 9], [100, 0, 9], [100, 80, 9], [0, 80, 9], [3, 3, 9]], float)
     sheet = Surface(corners, np.array([[0, 1, 4], [1, 2, 4], [2, 3, 4], [3, 0, 4]]))
-    points = read_scan(write_mesh(tmp_path / "a.stl", sheet))
+    points = open_scan(write_mesh(tmp_path / "a.stl", sheet)).points
     counts = np.histogram2d(*points[:, :2].T, bins=(5, 4), range=((0, 100), (0, 80)))[0]
     assert counts == pytest.approx(np.full((5, 4), 400), rel=0.05)
     T = random_rigid(np.random.default_rng(0))
-    posed = read_scan(write_mesh(tmp_path / "b.ply", sheet.transformed(T)))
+    posed = open_scan(write_mesh(tmp_path / "b.ply", sheet.transformed(T))).points
     assert cKDTree(posed).query(apply(T, points))[0].max() < 1e-3
 
 
@@ -256,6 +256,6 @@ def test_a_scan_marked_as_ras_comes_in_lps(tmp_path):
 
 @pytest.mark.parametrize("units", [None, "m"])
 def test_a_real_depth_scan_of_a_room_is_metres_wide(outside_data, units):
-    points = read_scan(outside_data / "not_liver/capture0001.pcd", units)
+    points = open_scan(outside_data / "not_liver/capture0001.pcd", units).points
     assert len(points) == 249_647
     assert 2000 < np.ptp(points[:, 0]) < 4000

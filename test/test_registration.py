@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -7,29 +8,41 @@ from scipy.stats import multivariate_normal
 
 from liver_completion_ros.geometry.clouds import Completion, condense, spread_evenly
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid
-from liver_completion_ros.pipeline import register_patch
-from liver_completion_ros.registration import swelling
-from liver_completion_ros.registration.calibration import COVERAGE, HeldOutFit, calibrate, conformal_scale
+from liver_completion_ros.pipeline import register_frame
+from liver_completion_ros.registration.calibration import COVERAGE, bound_scale, calibrate_verdict, is_wrong
+from liver_completion_ros.registration.dents import Dent
+from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.patch import Patch
-from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
-from liver_completion_ros.registration.verdict import doubtful_fit, limits_for, too_uncertain
-from liver_completion_ros.simulation.cases import VIEWS, simulated_case
+from liver_completion_ros.registration.gauss_newton import inverse_root, weigh
+from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
+from liver_completion_ros.registration.registrar import Registrar
+from liver_completion_ros.registration.settings import Calibration, Noise, RegistrationOptions, from_json, to_json
+from liver_completion_ros.registration.verdict import Evidence, judge
+from liver_completion_ros.segmentation.candidates import Segments
+from liver_completion_ros.simulation.cameras import CAMERAS
+from liver_completion_ros.simulation.cases import frame_cases, patch_case
 from liver_completion_ros.simulation.deformations import SURGERY_LOADS, deform
-from liver_completion_ros.simulation.impostors import IMPOSTORS, impostor_view, stranger_view
+from liver_completion_ros.simulation.negatives import OBJECTS, covered, object_view, reshaping
+from liver_completion_ros.simulation.scenes import SyntheticScene
 from liver_completion_ros.simulation.views import smooth_noise
 
 
 def uncropped(registrar, points, completion):
-    return register_patch(registrar, Patch(points), completion)
+    return register_frame(registrar, Segments(points), completion)
 
 
 @pytest.fixture(scope="module")
-def held_out(pipeline, demo_body):
+def warps(demo_body):
+    return [deform(demo_body, SURGERY_LOADS, 0, "test", index, 2.0) for index in range(20)]
+
+
+@pytest.fixture(scope="module")
+def held_out(pipeline, demo_body, warps):
     """Unseen deformations and views, each with its registration."""
-    rng = np.random.default_rng(0)
-    warps = [deform(demo_body, SURGERY_LOADS, 0, "test", index, 2.0) for index in range(20)]
-    cases = [simulated_case(demo_body, warp, VIEWS[index // 3 % 2], rng) for index, warp in enumerate(warps)]
+    rng, liver = np.random.default_rng(0), (demo_body.surface, demo_body.anterior)
+    cases = [
+        patch_case(*liver, warp.move, k // 3 % 2, rng).transformed(random_rigid(rng)) for k, warp in enumerate(warps)
+    ]
     return [(case, pipeline.register(case.points)) for case in cases]
 
 
@@ -56,7 +69,7 @@ def test_unseen_deformations_are_followed_within_their_bounds(held_out, demo_bod
     rigid_errors = [mean_distance(apply(estimate.T_scan_preop, targets), truth) for truth, estimate in accepted]
     bounds = np.array([estimate.error_bound_mm(targets) for _, estimate in accepted])
 
-    assert len(accepted) >= 14
+    assert len(accepted) >= 12  # the synthetic liver is smooth, so half of its sparse views are refused
     assert errors.mean() < min(6.0, np.mean(rigid_errors)) and errors.mean(axis=1).max() < 20
     assert np.mean(errors <= bounds) > 0.8 and bounds.mean() < 14
 
@@ -64,16 +77,100 @@ def test_unseen_deformations_are_followed_within_their_bounds(held_out, demo_bod
 def test_the_pose_is_the_best_rigid_fit_to_a_volume_that_never_folds(held_out, demo_bundle):
     volume = demo_bundle.field.interior(20_000)  # finer than the points that the fit itself checks
     for estimate in (result.estimate for _, result in held_out if result.accepted):
-        best_rigid = fit_rigid(volume, estimate.move(volume))
+        best_rigid = fit_rigid(volume, replace(estimate, dent=None).move(volume))
         assert mean_distance(apply(best_rigid, volume), apply(estimate.T_scan_preop, volume)) < 0.3
         assert estimate.warp.volume_ratios(volume).min() > 0
 
 
-def test_a_folding_deformation_is_eased_and_its_bounds_grow(pipeline, registered, demo_body):
-    wild = replace(registered.estimate, coefficients=np.random.default_rng(0).normal(0, 12, 80))
-    eased, inside = pipeline.registrar.inference._unfolded(wild), demo_body.interior
-    assert wild.warp.volume_ratios(inside).min() < 0 < eased.warp.volume_ratios(inside).min()
-    assert (eased.error_bound_mm(inside) >= np.linalg.norm(eased.move(inside) - wild.move(inside), axis=1)).all()
+@pytest.mark.parametrize("camera", CAMERAS)
+def test_whole_frames_of_each_camera_are_accepted_within_their_bounds(pipeline, demo_body, warps, camera):
+    rng, targets, held = np.random.default_rng(1), demo_body.interior[::10], []
+    cases = [next(frame_cases(demo_body.surface, demo_body.anterior, warp.move, rng, camera)) for warp in warps[:12]]
+    cases = [case for case in cases if case.visible_share >= 0.2][:6]
+    for case in cases:
+        if estimate := pipeline.register(case.points, case.viewpoint).estimate:
+            errors = np.linalg.norm(estimate.move(targets) - case.move(targets), axis=1)
+            held.append(np.mean(errors <= estimate.error_bound_mm(targets)))
+    assert len(held) >= len(cases) - 1 >= 3 and np.mean(held) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("factors", "code"), [([-1, 1, 1], "mirrored"), (0.8, "scale"), (0.87, "scale"), (1.2, "scale"), (1.29, "scale")]
+)
+def test_a_mirrored_or_rescaled_scan_is_refused_for_that(pipeline, demo_body, warps, factors, code):
+    scene = SyntheticScene(replace(pipeline.registrar.bundle.anatomy, liver=demo_body.surface), 200, 150, 300.0)
+    for warp in warps[:2]:
+        shot = scene.frame(surface=demo_body.surface.with_vertices(warp.move(demo_body.surface.vertices)))
+        result = pipeline.register(1000.0 * shot.xyz_m.reshape(-1, 3) * factors)
+        assert result.verdict.code == code and result.estimate is None
+        assert code == "mirrored" or result.evidence.scale == pytest.approx(factors, rel=0.05)
+
+
+@pytest.mark.parametrize("fault", ["covered", "fat", "slightly-rescaled"])
+def test_a_fault_is_refused_or_inside_the_bounds(pipeline, demo_body, warps, fault):
+    rng, targets = np.random.default_rng(2), demo_body.interior[::10]
+    for warp in warps[:5]:
+        case = next(frame_cases(demo_body.surface, demo_body.anterior, warp.move, rng, fault=fault))
+        if estimate := pipeline.register(case.points, case.viewpoint).estimate:
+            errors = np.linalg.norm(estimate.move(targets) - case.move(targets), axis=1)
+            assert not is_wrong(errors, estimate.error_bound_mm(targets))
+
+
+def test_a_clinging_drape_is_named(pipeline, demo_bundle, demo_body):
+    shot = SyntheticScene(demo_bundle.anatomy, 200, 150, 300.0).frame(surface=covered(demo_body.surface, 8.0))
+    assert pipeline.register(1000.0 * shot.xyz_m.reshape(-1, 3)).verdict.code == "covered"
+
+
+def test_a_target_under_a_dent_follows_it(pipeline, front, demo_body):
+    middle = front[np.argmin(np.linalg.norm(front - front.mean(axis=0) - 30 * demo_body.anterior, axis=1))]
+
+    def pressed(points):
+        return points - 20 * np.exp(-((points - middle) ** 2).sum(axis=1, keepdims=True) / 800) * demo_body.anterior
+
+    target, estimate = middle[None] - 8 * demo_body.anterior, pipeline.register(pressed(front)).estimate
+    assert mean_distance(estimate.move(target), pressed(target)) < min(6, estimate.error_bound_mm(target)[0])
+
+
+def test_a_deep_dent_keeps_the_volume():
+    dent, points = (
+        Dent(np.zeros(3), np.array([0, 0, 1.0]), np.array([18.0, 4, 8])),
+        np.random.default_rng(0).normal(0, 15, (500, 3)),
+    )
+    ratios = np.linalg.det(
+        np.stack([dent.move(points + 1e-4 * step) - dent.move(points) for step in np.eye(3)], 1) / 1e-4
+    )
+    assert ratios.min() > 0.5 and ratios.mean() == pytest.approx(1, abs=0.1)
+    np.testing.assert_allclose(dent.move(np.zeros((1, 3))), [[0, 0, 30]])
+
+
+def test_outline_rays_graze_the_true_liver_and_free_ones_clear_it(demo_bundle):
+    shot = SyntheticScene(demo_bundle.anatomy, 320, 240, 300.0, noise_mm=0.3).frame()
+    rays = passing_rays(1000.0 * shot.segmented(), 1000.0 * shot.xyz_m[~shot.liver_mask], np.zeros(3), 32, 40)
+    along = rays.places[:, None] + np.arange(-30, 60)[:, None] * rays.directions[:, None]
+    clear_mm = (
+        demo_bundle.field(apply(invert(shot.T_camera_preop), along.reshape(-1, 3))).reshape(len(along), -1).min(1)
+    )
+    assert rays.grazes.sum() > 15 and np.abs(clear_mm[rays.grazes]).max() < 1.5 and clear_mm[~rays.grazes].min() > 0
+
+
+def test_the_camera_sees_through_a_liver_that_is_not_where_it_is_said_to_be(demo_bundle, demo_body):
+    shot, liver = SyntheticScene(demo_bundle.anatomy, 200, 150, 300.0).frame(), demo_body.surface
+    seen = Observations(np.empty((0, 3)), np.zeros(3), Rays(np.ones((1, 3))), frame=1000.0 * shot.xyz_m.reshape(-1, 3))
+    placed = [liver.transformed(rigid(np.eye(3), [x, 0, 0]) @ shot.T_camera_preop) for x in (0, 30)]
+    there, aside = (seen.see_through_share(each.vertices, each.vertex_normals, 0.5) for each in placed)
+    assert there < 0.01 and 0.1 < aside < 0.5
+
+
+def test_the_error_model_has_no_tails_whose_products_are_subnormal(front):
+    fields = Fields(condense(front, 300), 300)
+    assert fields.blotches(72).min() ** 4 > np.finfo(np.float32).tiny
+
+
+@pytest.mark.parametrize("origin", [(0, 400, 0), (400, 0, 0), (0, -60, -400)])
+def test_a_viewpoint_that_cannot_have_seen_a_segmented_scan_is_ignored(pipeline, front, registered, origin):
+    result = pipeline.register(front, np.array(origin, float))
+    assert result.accepted and len(result.liver_points) == len(registered.liver_points)
+    assert result.evidence.see_through_share == registered.evidence.see_through_share
 
 
 def test_results_repeat_and_do_not_depend_on_the_frame_or_the_targets(pipeline, held_out, demo_body):
@@ -96,7 +193,7 @@ def test_bounds_grow_with_depth_and_for_a_poor_scan(pipeline, registered, front,
 def test_the_covariance_and_the_bounds_agree_with_sampling(pipeline):
     rng, prior = np.random.default_rng(0), pipeline.registrar.prior
     root = np.r_[[0.01] * 3, [1.0] * 3, [0.3] * 4][:, None] * rng.normal(size=(10, 10)) / 3
-    estimate = Estimate(prior, random_rigid(rng), np.zeros(4), root @ root.T, np.array([40.0, -60, 10]), 1.0)
+    estimate = Estimate(prior, random_rigid(rng), np.zeros(4), root @ root.T, np.array([40.0, -60, 10]))
     draws = [estimate.stepped(root @ rng.normal(size=10)) for _ in range(1500)]
 
     turns = [(draw.T_scan_preop @ invert(estimate.T_scan_preop))[[2, 0, 1], [1, 2, 0]] for draw in draws]
@@ -112,25 +209,27 @@ def test_the_covariance_and_the_bounds_agree_with_sampling(pipeline):
 def test_the_conformal_scale_covers_new_scans_as_often_as_it_should():
     rng = np.random.default_rng(0)
     # Ratios are exponential, and a scan's targets err together: a scale s covers 1 - exp(-s).
-    scales = [conformal_scale([np.full(8, ratio) for ratio in rng.exponential(size=30)]) for _ in range(400)]
-    assert COVERAGE - 0.005 <= np.mean(1 - np.exp(-np.array(scales))) < COVERAGE + 0.04
+    scales = [bound_scale(rng.exponential(size=(60, 1)).repeat(8, axis=1)) for _ in range(400)]
+    assert np.mean(1 - np.exp(-np.array(scales))) == pytest.approx(COVERAGE, abs=0.01)
+    few = [bound_scale(rng.exponential(size=(9, 1)).repeat(8, axis=1)) for _ in range(400)]
+    assert np.mean(1 - np.exp(-np.array(few))) > 0.89
 
 
-@pytest.mark.parametrize("kind", IMPOSTORS)
+@pytest.mark.parametrize("kind", OBJECTS)
 def test_smooth_things_that_are_no_liver_are_refused(pipeline, kind):
     rng = np.random.default_rng(1)
     for _ in range(3):
-        result = pipeline.register(apply(random_rigid(rng), impostor_view(kind, rng).points))
-        assert result.reason and result.estimate is None and result.T_unchecked is None
+        result = pipeline.register(apply(random_rigid(rng), object_view(kind, rng)))
+        assert result.verdict.reason and result.estimate is None
 
 
 def test_other_livers_are_refused_but_for_a_few_that_match_by_chance(pipeline, demo_body):
     rng = np.random.default_rng(1)
-    views = [stranger_view(demo_body, index, rng) for index in range(16) if index % 4]
-    completions = [pipeline.completer.complete(view.points, mesh=False) for view in views]
-    assert (
-        sum(uncropped(pipeline.registrar, v.points, c).accepted for v, c in zip(views, completions, strict=True)) <= 2
-    )
+    livers = [
+        demo_body.surface.with_vertices(reshaping(demo_body, rng).move(demo_body.surface.vertices)) for _ in range(12)
+    ]
+    cases = [patch_case(liver, demo_body.anterior, None, k % 2, rng) for k, liver in enumerate(livers)]
+    assert sum(pipeline.register(case.points).accepted for case in cases) <= 1
 
 
 @pytest.mark.parametrize(
@@ -140,16 +239,15 @@ def test_other_livers_are_refused_but_for_a_few_that_match_by_chance(pipeline, d
         (lambda p: p[:50], "too few"),
         (lambda p: p * np.nan, "too few"),
         (lambda p: p[:1].repeat(500, axis=0), "too few"),
-        (lambda p: p * [1, 0, 0], "too small"),
+        (lambda p: p * [1, 0, 0], "too few"),
         (lambda p: p / 1000, "units"),
         (lambda p: p * 1000, "units"),
-        (lambda p: p[np.linalg.norm(p - p[0], axis=1) < 25], "too"),
-        (lambda p: p * 0.7, "not this liver"),
+        (lambda p: p[np.linalg.norm(p - p[0], axis=1) < 25], "are needed"),
     ],
 )
 def test_a_spoilt_scan_is_refused_with_its_cause(pipeline, front, spoil, words):
     result = pipeline.register(spoil(front))
-    assert not result.accepted and words in result.reason
+    assert not result.accepted and words in result.verdict.reason
 
 
 def test_a_clump_of_far_points_changes_nothing(pipeline, front, demo_body):
@@ -167,58 +265,71 @@ def test_a_wrong_completion_cannot_move_the_pose(pipeline, front, demo_body):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "code"),
     [
-        ({"inlier_share": 0.5}, "misses"),
-        ({"visible_share": 0.03}, "too small"),
-        ({"over_any_surface": -5.0, "relief_mm": 0.3}, "any smooth surface"),
-        ({"over_rival": 2.0}, "two poses"),
-        ({"over_bare_liver": 0.5}, "drape"),
-        ({"noise_mm": 6.0, "deformation": 4.0, "raw_bound_mm": 15.0, "over_rival": 20.0}, "another liver"),
+        ({}, "ok"),
+        ({"visible_share": 0.03}, "too_small"),
+        ({"over_any_surface": -90.0, "over_another_liver": -20.0}, "not_a_liver"),
+        ({"over_another_liver": -90.0}, "another_liver"),
+        ({"over_another_liver": -90.0, "is_mirrored": 1.0, "over_rescaled": -50.0}, "another_liver"),
+        ({"over_any_surface": -5.0}, "not_a_liver"),
+        ({"over_another_liver": -25.0, "see_through_share": 0.2}, "another_liver"),
+        ({"over_another_liver": -25.0, "see_through_share": 0.0}, "ok"),
+        ({"over_elsewhere": 2.0}, "ambiguous"),
+        ({"over_other_hand": 2.0, "is_mirrored": 1.0}, "ambiguous"),
+        ({"is_mirrored": 1.0}, "mirrored"),
+        ({"over_rescaled": -20.0}, "scale"),
+        ({"over_covered": -30.0}, "covered"),
     ],
 )
-def test_each_doubt_has_its_own_reason(pipeline, registered, change, words):
-    limits = pipeline.registrar.calibration
-    assert doubtful_fit(registered.evidence, limits) == ""
-    assert words in doubtful_fit(replace(registered.evidence, **change), limits)
+def test_the_best_rival_names_the_reason(pipeline, registered, change, code):
+    assert judge(registered.evidence._replace(**change), pipeline.registrar.calibration, (5, 5), 40).code == code
 
 
-@pytest.mark.parametrize(
-    "flaw",
-    [{"visible_share": 0.15}, {"relief_mm": 2.0}, {"noise_mm": 4.2}, {"deformation": 3.0}, {"disagreement_mm": 18.0}],
-)
-def test_a_poor_scan_is_accepted_only_if_everything_else_bears_it_out(pipeline, registered, flaw):
-    limits = pipeline.registrar.calibration
-    poor = replace(registered.evidence, over_any_surface=-40.0, noise_mm=2.0, relief_mm=7.0, disagreement_mm=5.0)
-    assert doubtful_fit(poor, limits) == "" and doubtful_fit(replace(poor, **flaw), limits)
-    assert limits_for(poor, limits).bound_scale > 1.3 * limits_for(registered.evidence, limits).bound_scale
+def test_nothing_that_is_not_a_number_lets_a_scan_through(pipeline, registered):
+    calibration, good = pipeline.registrar.calibration, registered.evidence
+    verdicts = [judge(good._replace(**{name: np.nan}), calibration, (5, 5), 40) for name in Evidence._fields]
+    verdicts += [
+        judge(good, calibration._replace(least_score=np.nan), (5, 5), 40),
+        judge(good, calibration, (5, np.nan), 40),
+    ]
+    assert {verdict.code for verdict in verdicts} == {"failed"}
 
 
-def test_a_stranger_whose_rival_wins_leaves_the_calibration_whole(registered):
-    good = registered.evidence
-    trials = [HeldOutFit(replace(good, over_rival=100.0 + k), np.ones(5), np.ones(5)) for k in range(20)]
-    strangers = [replace(good, over_rival=odds, noise_mm=5.0) for odds in (-1000.0, -11.0, 5.0, 20.0)]
-    limits = calibrate(trials, strangers, trials)
-    assert doubtful_fit(trials[-1].evidence, limits) == ""
-    assert "another liver" in doubtful_fit(replace(good, over_rival=16.0, noise_mm=6.0), limits)
+def test_the_threshold_is_passed_by_one_negative_in_a_hundred(pipeline, registered):
+    settings, margins = pipeline.registrar.settings, [*np.random.default_rng(0).normal(0, 5, 1000), np.nan]
+    negatives = [registered.evidence._replace(over_another_liver=each) for each in margins]
+    calibration = calibrate_verdict([registered.evidence], negatives, settings)
+    passed = [each.score(calibration) > calibration.least_score for each in negatives]
+    assert np.mean(passed) == pytest.approx(0.01, abs=0.002)
+    refused_anyway = [each._replace(over_any_surface=-1.0) for each in negatives]
+    assert calibrate_verdict(negatives, refused_anyway, settings).least_score == settings.verdict.lowest_threshold
 
 
-def test_no_figure_and_no_threshold_that_is_nan_lets_a_scan_through(pipeline, registered):
-    limits, good = pipeline.registrar.calibration, registered.evidence
-    assert all(doubtful_fit(replace(good, **{name: np.nan}), limits) for name in vars(good))
-    assert all(doubtful_fit(good, replace(limits, **{name: np.nan})) for name in vars(limits))
+def test_a_network_that_is_usually_far_off_costs_a_scan_nothing(pipeline, registered):
+    settings = pipeline.registrar.settings
+    usual, far = (registered.evidence._replace(off_network_mm=mm) for mm in (settings.verdict.usual_off_network_mm, 90))
+    good, poor = (calibrate_verdict([each], [], settings) for each in (usual, far))
+    assert far.score(poor) == pytest.approx(usual.score(good)) and far.score(good) < usual.score(good) - 5
 
 
-def test_the_odds_of_a_drape_rest_on_the_gaussian_density():
-    rng = np.random.default_rng(0)
-    shapes, heights = [rng.normal(size=(50, count)) for count in (3, 7)], rng.normal(5, 3, 50)
-    scales, whites = rng.uniform(0.3, 3, (4, 2)), rng.uniform(0.4, 2, 4)
-    expected = []
-    for (a, b), white in zip(scales, whites, strict=True):
-        covariance = a**2 * shapes[0] @ shapes[0].T + b**2 * shapes[1] @ shapes[1].T + white**2 * np.eye(50)
-        expected.append(multivariate_normal(cov=covariance).logpdf(heights - swelling._GAPS_MM[:, None]))
-    found = swelling._log_evidences(heights, shapes, scales, whites)
-    np.testing.assert_allclose(found - 25 * np.log(2 * np.pi), expected, atol=1e-4)
+def test_the_settings_come_back_from_a_bundle_as_they_were(pipeline):
+    calibration = Calibration(3.5, 1.2)
+    assert repr(from_json(json.loads(json.dumps(to_json(calibration))), Calibration())) == repr(calibration)
+    assert pipeline.registrar.settings == calibration.settings, "the demo bundle was calibrated with other settings"
+
+
+def test_the_evidence_of_a_linear_gaussian_problem_is_its_density():
+    rng, noise = np.random.default_rng(0), Noise(tails=1e5, outlier_density=0.0)
+    shapes, heights = rng.normal(size=(50, 7)), rng.normal(0, 2, 50)
+    root, log_determinant = inverse_root(shapes.T @ shapes / 1.5**2 + np.eye(7))
+    sizes = root.T @ root @ shapes.T @ heights / 1.5**2
+    found = (
+        weigh((heights - shapes @ sizes).astype("f4"), 1.5, Rays(), noise)[2] - (sizes @ sizes + log_determinant) / 2
+    )
+    assert found == pytest.approx(
+        multivariate_normal(cov=shapes @ shapes.T + 1.5**2 * np.eye(50)).logpdf(heights), abs=0.02
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -230,12 +341,10 @@ def test_points_are_spread_as_a_plain_farthest_point_search_spreads_them(seed):
 
 
 def test_loose_bounds_are_refused(pipeline, demo_bundle, front, registered):
-    limits = pipeline.registrar.calibration
-    assert "slide" in too_uncertain(np.array([25.0]), np.empty(0), limits, 99.0)
-    assert too_uncertain(np.array([np.nan]), np.empty(0), limits, 99.0)
+    assert judge(registered.evidence, pipeline.registrar.calibration, (25, 0), 99).code == "wide_bound"
     widest = registered.estimate.error_bound_mm(demo_bundle.anatomy.landmarks.points).max()
     result = uncropped(Registrar(demo_bundle, RegistrationOptions(max_error_bound_mm=0.8 * widest)), front, None)
-    assert not result.accepted and "max_error_bound_mm" in result.reason
+    assert not result.accepted and "max_error_bound_mm" in result.verdict.reason
 
 
 @pytest.mark.parametrize("method", ["paper", "no-completion"])
@@ -244,10 +353,10 @@ def test_the_published_methods_give_go_icps_rigid_pose(pipeline, demo_bundle, fr
     registrar, scan = Registrar(demo_bundle, RegistrationOptions(method)), apply(T, front)
     result = uncropped(registrar, scan, pipeline.completer.complete(scan))
 
-    np.testing.assert_allclose(result.T_unchecked, invert(result.search.T_preop_scan))
-    errors = np.linalg.norm(apply(result.T_unchecked, inside) - apply(T, inside), axis=1)
+    np.testing.assert_allclose(result.unchecked.T_scan_preop, invert(result.search.T_preop_scan))
+    errors = np.linalg.norm(apply(result.unchecked.T_scan_preop, inside) - apply(T, inside), axis=1)
     assert errors.mean() < (10 if method == "paper" else 1)
-    np.testing.assert_allclose(result.estimate.move(inside), apply(result.T_unchecked, inside), atol=1e-6)
+    np.testing.assert_allclose(result.estimate.move(inside), apply(result.unchecked.T_scan_preop, inside), atol=1e-6)
     assert (errors <= result.estimate.error_bound_mm(inside)).all()
 
 
@@ -257,4 +366,4 @@ def test_a_wrong_pose_from_the_papers_method_is_refused_but_kept_for_scoring(dem
         Registrar(demo_bundle, RegistrationOptions("paper")), front, Completion(np.add(preop, [40, 0, 0]), preop)
     )
     assert not result.accepted
-    np.testing.assert_allclose(result.T_unchecked[:3, 3], [40, 0, 0], atol=2)
+    np.testing.assert_allclose(result.unchecked.T_scan_preop[:3, 3], [40, 0, 0], atol=2)

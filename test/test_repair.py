@@ -41,7 +41,7 @@ def assert_is_whole(repair, volume_share=1e-3):
     assert is_closed_and_oriented(repair.surface)
     assert repair.surface.volume_ml == pytest.approx(WHOLE.volume_ml, rel=volume_share)
     assert repair.surface.centroid == pytest.approx(CENTRE, abs=0.3)
-    assert not repair.doubts
+    assert not repair.warnings
 
 
 @pytest.mark.parametrize(
@@ -103,12 +103,12 @@ def test_two_lobes_that_meet_become_one_liver(gap_mm):
 
 def test_a_large_piece_that_lies_apart_is_not_dropped_in_silence():
     repair = make_solid(together(WHOLE, ellipsoid(CENTRE + np.array([200, 0, 0]), RADII / 2)))
-    assert "loses 11% of the volume" in repair.doubts[0]
+    assert "loses 11% of the volume" in repair.warnings[0]
 
 
 def test_half_a_surface_is_too_open_to_close():
     front = WHOLE.faces[WHOLE.area_vectors[:, 1] < 0]
-    assert "too much to close safely" in make_solid(Surface(WHOLE.vertices, front)).doubts[0]
+    assert "too much to close safely" in make_solid(Surface(WHOLE.vertices, front)).warnings[0]
 
 
 def test_a_structure_keeps_all_its_pieces():
@@ -155,7 +155,7 @@ def test_real_livers_with_holes_and_twists_give_the_solid_that_they_enclose(outs
     given, inspection = trimesh.load_mesh(path, process=False), load_anatomy(path)
     field = build_distance_field(inspection.anatomy.liver, 4.0)
     solid = isosurface(field.values, field.origin, field.spacing_mm)
-    assert not inspection.doubts
+    assert not inspection.warnings
     assert solid.volume_ml == pytest.approx(given.volume / 1000, rel=0.03)
     assert solid.area_mm2 == pytest.approx(given.area, rel=0.1)
 

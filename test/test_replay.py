@@ -10,9 +10,9 @@ from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.cli.main import main
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.evaluation.benchmarks.tracking import benchmark_tracking
+from liver_completion_ros.evaluation.benchmarks import tracking
 from liver_completion_ros.geometry.transforms import apply, mean_distance, rigid
-from liver_completion_ros.io.scans import read_scan
+from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import CropSettings, LiveSettings
@@ -20,7 +20,7 @@ from liver_completion_ros.messages.bags import CLOUD_TYPE, BagReader, BagWriter
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.messages.clouds import cloud_bytes, read_xyz
 from liver_completion_ros.messages.poses import read_transform
-from liver_completion_ros.simulation.theatre import Theatre
+from liver_completion_ros.simulation.scenes import SyntheticScene
 
 START_NS, PERIOD_NS = 1_700_000_000_000_000_000, 200_000_000
 ABSENT, BROKEN = range(8, 11), 5
@@ -52,10 +52,10 @@ def table(path):
 @pytest.fixture(scope="module")
 def shots(demo_bundle):
     """A liver among other organs breathes under an instrument, leaves, and comes back elsewhere."""
-    theatre = Theatre(demo_bundle.anatomy, 160, 120, distance_mm=300.0, organs=True)
+    scene = SyntheticScene(demo_bundle.anatomy, 160, 120, distance_mm=300.0, organs=True)
     shift_mm = [(0, 0, 0)] * ABSENT.stop + [(15, -10, -45)] * 6
     return [
-        theatre.frame(0.2 * k, 10.0, shift, liver=k not in ABSENT, instrument_x_mm=12.0 * k - 90)
+        scene.frame(0.2 * k, 10.0, shift, liver=k not in ABSENT, instrument_x_mm=12.0 * k - 90)
         for k, shift in enumerate(shift_mm)
     ]
 
@@ -108,7 +108,7 @@ def test_the_bag_holds_the_same_poses_and_markers_that_go_when_the_liver_does(re
 def test_the_report_has_plots_and_reasons_but_no_path(replayed):
     report = (replayed / "report.html").read_text()
     assert "data:image/png;base64," in report
-    assert "sees through" in report
+    assert "the registered surface is not in view" in report
     assert "Jane" not in report
 
 
@@ -157,14 +157,12 @@ def test_a_bag_with_several_cloud_topics_or_none_lists_what_it_has(shots, tmp_pa
         bag.cloud_topic()
 
 
-@pytest.mark.parametrize("scene", [{"drape_mm": 10.0}, {"liver": False}])
-def test_a_scene_that_never_showed_the_liver_gets_no_pose(pipeline, demo_bundle, scene):
-    theatre, player = (
-        Theatre(demo_bundle.anatomy, 160, 120, distance_mm=300.0, organs=True),
-        Player(pipeline, LiveSettings()),
-    )
+@pytest.mark.parametrize("shown", [{"drape_mm": 10.0}, {"liver": False}])
+def test_a_scene_that_never_showed_the_liver_gets_no_pose(pipeline, demo_bundle, shown):
+    scene = SyntheticScene(demo_bundle.anatomy, 160, 120, distance_mm=300.0, organs=True)
+    player = Player(pipeline, LiveSettings())
     for second in range(2):
-        crop = crop_frame(theatre.frame(**scene).xyz_m, CropSettings())
+        crop = crop_frame(scene.frame(**shown).xyz_m, CropSettings())
         assert player.play(Frame(second * 10**9, crop.points, crop.viewpoint), second) is None
         assert "refused" in player.follower.status.reason
 
@@ -173,21 +171,22 @@ def test_a_scene_that_never_showed_the_liver_gets_no_pose(pipeline, demo_bundle,
 def test_a_drape_that_clings_to_the_liver_is_refused_from_the_start(pipeline, demo_bundle, gap_mm):
     liver = pipeline.registrar.prior.surface
     swollen = liver.with_vertices(liver.vertices + gap_mm * liver.vertex_normals)
-    crop = crop_frame(Theatre(demo_bundle.anatomy, 160, 120, 300.0, liver=swollen).frame().xyz_m, CropSettings())
+    crop = crop_frame(SyntheticScene(demo_bundle.anatomy, 160, 120, 300.0).frame(surface=swollen).xyz_m, CropSettings())
     pose = Player(pipeline, LiveSettings()).play(Frame(0, crop.points, crop.viewpoint), 0.0)
     assert (pose is None) == (gap_mm > 0)
 
 
 def test_real_scans_of_a_table_and_a_room_get_no_pose(pipeline, outside_data):
     for path in sorted((outside_data / "not_liver").glob("*.pcd")):
-        crop = crop_frame(read_scan(path, "m") / 1000, CropSettings(max_range_m=5.0))
+        crop = crop_frame(open_scan(path, "m").points / 1000, CropSettings(max_range_m=5.0))
         player = Player(pipeline, LiveSettings())
         assert player.play(Frame(0, crop.points, crop.viewpoint), 0.0) is None
         assert "refused" in player.follower.status.reason
 
 
-def test_the_benchmark_meets_the_aims_for_accuracy(demo_bundle):
-    figures = benchmark_tracking(demo_bundle, 160, 120, rate_hz=5.0, device="cpu")
+def test_the_benchmark_meets_the_aims_for_accuracy(pipeline, monkeypatch):
+    monkeypatch.setattr(tracking, "RATE_HZ", 5)
+    (figures,) = tracking.benchmark_tracking(pipeline)
     assert (figures["posed_share"], figures["poses_without_liver"]) == (1, 0)
     assert figures["following_error_mm"] < 1.5
     assert 0 < figures["jitter_mm"] < 0.5

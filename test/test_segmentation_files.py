@@ -77,7 +77,7 @@ def grid():
 def assert_is_the_liver(inspection, volume_ml=VOLUME_ML):
     assert inspection.anatomy.liver.volume_ml == pytest.approx(volume_ml, rel=0.005)
     assert inspection.anatomy.liver.centroid == pytest.approx(CENTRE, abs=0.4)
-    assert not inspection.doubts
+    assert not inspection.warnings
 
 
 @pytest.mark.parametrize("name", ["a.nii", "a.NII.GZ", "a.nrrd", "IM0001"])
@@ -109,7 +109,7 @@ def test_a_nifti_whose_forms_differ_lands_where_itk_puts_it_with_a_warning(tmp_p
     moved = sitk.ReadImage(tmp_path / "b.nii").GetOrigin() - grid.origin
     assert np.linalg.norm(moved) == pytest.approx(40 * (sform_code == 1), abs=0.01)
     assert inspection.anatomy.liver.centroid == pytest.approx(CENTRE + moved, abs=0.4)
-    assert "qform and sform differ" in inspection.doubts[0]
+    assert "qform and sform differ" in inspection.warnings[0]
 
 
 @pytest.mark.parametrize(("space", "signs"), [("right-anterior-superior", [-1, -1, 1]), ("LAS", [1, -1, 1])])
@@ -189,12 +189,12 @@ def test_segments_are_found_by_name(tmp_path, grid, form):
 
 
 @pytest.mark.parametrize("suffix", [".nrrd", ".dcm"])
-def test_an_organ_cut_off_by_the_edge_is_a_doubt(tmp_path, suffix):
+def test_an_organ_cut_off_by_the_edge_is_a_warning(tmp_path, suffix):
     grid = Grid(direction=np.eye(3))
     grid.liver, grid.points = grid.liver[:29], grid.points[:29]
     path = tmp_path / f"a{suffix}"
     grid.write(path, grid.liver) if suffix == ".nrrd" else grid.write_dicom(path, {"liver": grid.liver})
-    assert load_anatomy(path).doubts == ["liver: the liver is cut off by the image's superior edge"]
+    assert load_anatomy(path).warnings == ["liver: the liver is cut off by the image's superior edge"]
 
 
 def test_cropping_to_the_organ_and_specks_at_the_edge_cut_nothing_off(tmp_path):
@@ -207,11 +207,11 @@ def test_cropping_to_the_organ_and_specks_at_the_edge_cut_nothing_off(tmp_path):
     assert_is_the_liver(load_anatomy(grid.write(tmp_path / "a.nrrd", grid.liver[tuple(map(slice, low, high))])))
 
 
-def test_an_image_with_no_orientation_is_a_doubt(tmp_path, grid):
+def test_an_image_with_no_orientation_is_a_warning(tmp_path, grid):
     image = nibabel.Nifti1Image(grid.liver.T.astype(np.uint8), None)
     image.header.set_zooms(grid.spacing)
     nibabel.save(image, tmp_path / "a.nii")
-    assert "may be mirrored" in load_anatomy(tmp_path / "a.nii").doubts[0]
+    assert "may be mirrored" in load_anatomy(tmp_path / "a.nii").warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ FORMS.append((".OBJ", False))
 def assert_is_the_liver(inspection):
     assert inspection.anatomy.liver.volume_ml == pytest.approx(LIVER.volume_ml, rel=1e-3)
     assert inspection.anatomy.liver.centroid == pytest.approx(CENTRE, abs=0.05)
-    assert not inspection.doubts
+    assert not inspection.warnings
 
 
 @pytest.fixture
@@ -118,7 +118,7 @@ def test_a_file_cut_anywhere_is_never_half_read_in_silence(tmp_path, capfd, suff
             assert str(error).startswith(str(path)) and "\n" not in str(error)
         else:  # An OBJ that is cut between two faces is a valid file, with a hole.
             assert suffix == ".OBJ"
-            assert inspection.doubts or "hole" in " ".join(inspection.repairs)
+            assert inspection.warnings or "hole" in " ".join(inspection.repairs)
     assert capfd.readouterr() == ("", "")
 
 
@@ -191,29 +191,29 @@ def test_metres_are_converted_and_that_is_said(tmp_path):
 
 
 @pytest.mark.parametrize("scale", [0.1, 1 / 25.4, 0.01, 0.5, 2, 10, 1000, 1e-6, 0.0005])
-def test_a_size_that_no_liver_has_is_a_doubt(tmp_path, scale):
+def test_a_size_that_no_liver_has_is_a_warning(tmp_path, scale):
     inspection = load_anatomy(write_mesh(tmp_path / "liver.stl", LIVER.with_vertices(LIVER.vertices * scale)))
-    assert "is not that of a whole liver" in inspection.doubts[0]
+    assert "is not that of a whole liver" in inspection.warnings[0]
 
 
-def test_things_in_ras_beside_a_liver_in_lps_are_doubts_that_name_no_file(liver_file):
+def test_things_in_ras_beside_a_liver_in_lps_are_warnings_that_name_no_file(liver_file):
     marks = liver_file.with_suffix(".csv")
     marks.write_text("apex,70,120,-300\n")
     tumour = write_mesh(liver_file.with_suffix(".ply"), ellipsoid(CENTRE * TURN, 10))
-    doubts = load_anatomy(liver_file, structures={"tumour": tumour}, landmarks=marks).doubts
-    assert ["'tumour'" in doubts[0], "'apex'" in doubts[1]] == [True, True]
-    assert all("probably RAS" in doubt and "Doe" not in doubt for doubt in doubts)
+    warnings = load_anatomy(liver_file, structures={"tumour": tumour}, landmarks=marks).warnings
+    assert ["'tumour'" in warnings[0], "'apex'" in warnings[1]] == [True, True]
+    assert all("probably RAS" in warning and "Doe" not in warning for warning in warnings)
 
 
 def test_the_wrong_frame_is_seen_where_it_moves_a_tumour_only_just_outside(tmp_path):
     liver = write_mesh(tmp_path / "liver.stl", ellipsoid(np.array([-50, 0, 0])))
     tumour = write_mesh(tmp_path / "tumour.stl", ellipsoid(np.array([55, 0, 0]), 8))
-    assert "probably RAS" in load_anatomy(liver, structures={"tumour": tumour}).doubts[0]
+    assert "probably RAS" in load_anatomy(liver, structures={"tumour": tumour}).warnings[0]
 
 
-def test_a_vessel_that_runs_far_out_of_the_liver_is_no_doubt(liver_file):
+def test_a_vessel_that_runs_far_out_of_the_liver_is_no_warning(liver_file):
     vein = write_mesh(liver_file.with_suffix(".ply"), ellipsoid(CENTRE + np.array([0, 60, -90]), np.array([9, 9, 170])))
-    assert not load_anatomy(liver_file, structures={"vena cava": vein}).doubts
+    assert not load_anatomy(liver_file, structures={"vena cava": vein}).warnings
 
 
 def test_the_anterior_axis_is_checked(liver_file):
@@ -223,7 +223,7 @@ def test_the_anterior_axis_is_checked(liver_file):
 
 
 @pytest.mark.parametrize(
-    ("name", "label", "volume_ml", "doubt"),
+    ("name", "label", "volume_ml", "warning"),
     [
         ("phantom/initial-surface.stl", None, 1843, None),
         ("patient/liver.vtk", None, 2316, None),
@@ -235,7 +235,7 @@ def test_the_anterior_axis_is_checked(liver_file):
         ("segmentations/liver_seg.nrrd", None, 70, "cut off"),
     ],
 )
-def test_real_files_have_their_known_volumes(outside_data, name, label, volume_ml, doubt):
+def test_real_files_have_their_known_volumes(outside_data, name, label, volume_ml, warning):
     inspection = load_anatomy(outside_data / name, label)
-    assert inspection.anatomy.liver.volume_ml == pytest.approx(volume_ml, rel=0.025 if doubt else 0.001)
-    assert doubt in inspection.doubts[0] if doubt else not inspection.doubts
+    assert inspection.anatomy.liver.volume_ml == pytest.approx(volume_ml, rel=0.025 if warning else 0.001)
+    assert warning in inspection.warnings[0] if warning else not inspection.warnings

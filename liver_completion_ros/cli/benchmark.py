@@ -9,24 +9,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from liver_completion_ros.cli.prepare import Device
 from liver_completion_ros.errors import InputError
 
 if TYPE_CHECKING:
-    from liver_completion_ros.evaluation.reports.tables import Table
+    from liver_completion_ros.reports.tables import Table
 
-PARTS = (
-    "stages",
-    "start-up",
-    "goicp",
-    "first-pose",
-    "mise",
-    "threads",
-    "tracking",
-    "tracking-peers",
-    "scaling",
-    "nodes",
-    "soak",
-)
+_IN_ONE_PROCESS = ("stages", "start-up", "goicp", "first-pose", "mise", "threads", "tracking", "tracking-peers")
+PARTS = (*_IN_ONE_PROCESS, "scaling", "nodes", "soak")
 DEFAULT_PARTS = ("stages", "tracking")
 
 
@@ -41,7 +31,7 @@ def benchmark(
     seconds: Annotated[float, typer.Option(min=1, help="How long the nodes are fed with each stream.")] = 20.0,
     minutes: Annotated[float, typer.Option(min=0.1, help="How long the soak lasts.")] = 30.0,
     seed: Annotated[int, typer.Option(min=0)] = 0,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    device: Device = "auto",
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object for each part.")] = False,
 ) -> None:
     """Time each stage, alone and beside other tools, on simulated scans. Run it on an otherwise idle machine."""
@@ -57,16 +47,10 @@ def benchmark(
     path = bundle or demo_bundle_path()
     patient = load_bundle(path)
     benchmarks = Benchmarks(patient, cases, seed, device, limit_s)
-    about = {
-        "bundle": patient.id,
-        "threads": THREADS,
-        "machine": platform.machine(),
-        "load": round(os.getloadavg()[0], 1),
-    }
+    load = round(os.getloadavg()[0], 1)
+    about = {"bundle": patient.id, "threads": THREADS, "machine": platform.machine(), "load": load}
     if not as_json:
-        typer.echo(
-            "Bundle {bundle}; {threads} threads on {machine}; load average before the run: {load}.".format(**about)
-        )
+        typer.echo(f"Bundle {patient.id}; {THREADS} threads on {about['machine']}; load before the run: {load}.")
     for name in names:
         if name in ("nodes", "soak"):
             table = _through_the_nodes(name, path, seconds, minutes, device)
@@ -76,12 +60,12 @@ def benchmark(
 
 
 def _through_the_nodes(name: str, bundle: Path, seconds: float, minutes: float, device: str) -> "Table":
-    from liver_completion_ros.evaluation.reports.tables import Table
+    from liver_completion_ros.reports.tables import Table
 
     title = "Soak test of the nodes" if name == "soak" else "Through both nodes, over DDS"
     if find_spec("rclpy") is None:
         return Table(title, [], "Skipped: this needs ROS 2. Source it, or run `make setup`.")
-    from liver_completion_ros.nodes.trials.benchmark import STREAMS, benchmark_nodes, soak
+    from liver_completion_ros.test_rig.benchmark import STREAMS, benchmark_nodes, soak
 
     if name == "soak":
         return Table(title, [soak(bundle, minutes, device)])

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from liver_completion_ros.cli.prepare import AllowUnvalidated, Device
 from liver_completion_ros.errors import InputError
 
 SIMULATED_CASES, MEASURED_CASES = 60, 20
@@ -24,18 +25,22 @@ def evaluate(
     row: Annotated[
         list[str] | None,
         typer.Option(
-            help="A simulated row: paper, paper-dense, harder, harder-dense, other, other-dense, not-liver,"
-            " reshaped or draped. All of them, unless scans are given."
+            help="A simulated row. Patches: paper, harder, other, each also with -dense; not-liver, reshaped, draped."
+            " Whole frames, each also with -stream: structured-light, stereo, poor-stereo, mirrored, rescaled,"
+            " slightly-rescaled, covered, fat, other-livers. All but the streams, unless scans are given."
         ),
     ] = None,
     cases: Annotated[int | None, typer.Option(min=1, help="Cases in a row: 60 simulated or 20 measured.")] = None,
+    other_liver: Annotated[
+        list[Path] | None, typer.Option(help="Another person's liver, or a folder of them, for other-livers.")
+    ] = None,
+    other_anterior: Annotated[str, typer.Option(metavar="AXIS", help="The anterior axis of those livers.")] = "-y",
+    stream_seconds: Annotated[float, typer.Option(min=1.5, help="The length of a stream.")] = 3.0,
     method: Annotated[list[str] | None, typer.Option(help="best (the default), paper or no-completion.")] = None,
     solver: Annotated[str, typer.Option(help="builtin or pygoicp.")] = "builtin",
     baselines: Annotated[bool, typer.Option(help="Also run many-start ICP, and FPFH + RANSAC + ICP.")] = True,
     shapes: Annotated[bool, typer.Option(help="Score the completed surface, where the true one is known.")] = True,
-    hide_viewpoint: Annotated[
-        bool, typer.Option("--hide-viewpoint", help="Tell no method where the camera is.")
-    ] = False,
+    hide_viewpoint: Annotated[bool, typer.Option("--hide-viewpoint", help="Keep it from every method.")] = False,
     scan: Annotated[list[Path] | None, _own("A scan of the deformed liver.")] = None,
     fiducials: Annotated[Path | None, _own("The fiducials in the pre-operative frame.")] = None,
     measured: Annotated[Path | None, _own("The same fiducials, measured in the scans' frame.")] = None,
@@ -56,17 +61,22 @@ def evaluate(
         str, _study("cpu takes up to two hours on two cores; paper is the paper's, for a GPU; smoke is for tests.")
     ] = "cpu",
     seed: Annotated[int, typer.Option(min=0)] = 0,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    device: Device = "auto",
+    allow_unvalidated: AllowUnvalidated = False,
     out: Annotated[Path | None, typer.Option(help="A folder for the plots, the JSON and the full tables.")] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier evaluation there.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Measure accuracy, refusals and error bounds: on unseen simulations, or on your own scans with fiducials."""
     from liver_completion_ros.evaluation import measured_rows
-    from liver_completion_ros.evaluation.evaluator import Evaluator
-    from liver_completion_ros.evaluation.reports import accuracy as accuracy_report
+    from liver_completion_ros.evaluation.evaluator import evaluate_rows
     from liver_completion_ros.evaluation.simulated_rows import ROW_NAMES, SimulatedRows
+    from liver_completion_ros.io.meshes import MESH_SUFFIXES
+    from liver_completion_ros.io.models import load_anatomy
     from liver_completion_ros.patient.bundle import load_bundle
+    from liver_completion_ros.pipeline import Pipeline
+    from liver_completion_ros.registration.settings import RegistrationOptions, usable_calibration
+    from liver_completion_ros.reports import accuracy as accuracy_report
 
     if experiment and (row or cases or method or hide_viewpoint or not baselines or not shapes):
         raise InputError("--experiment has its own rows, cases and methods; choose its --size")
@@ -90,9 +100,16 @@ def evaluate(
             raise InputError("--experiment needs --out, a folder for its results and its unfinished work")
         cases = SIZES[size].side_rows
     patient = load_bundle(bundle)
+    usable_calibration(patient, allow_unvalidated)
+    files = [file for path in other_liver or [] for file in (sorted(path.iterdir()) if path.is_dir() else [path])]
+    others = [
+        load_anatomy(file, anterior=other_anterior).anatomy
+        for file in files
+        if file in (other_liver or []) or file.suffix.lower() in MESH_SUFFIXES
+    ]
 
-    simulated, own_cases, truth = SimulatedRows(patient, seed), cases or MEASURED_CASES, None
-    names = row or (() if has_own or not_liver or experiment else ROW_NAMES)
+    simulated, own_cases, truth = SimulatedRows(patient, seed, others, stream_seconds), cases or MEASURED_CASES, None
+    names = row or (["other-livers"] if others else () if has_own or not_liver or experiment else ROW_NAMES)
     rows = [simulated.row(name, cases or SIMULATED_CASES) for name in dict.fromkeys(names)]
     if fiducials and measured:
         truth = measured_rows.read_truth(patient, fiducials, measured, surface, units)
@@ -112,8 +129,10 @@ def evaluate(
         return
     if out:
         accuracy_report.check_destination(out, overwrite)
-    evaluator = Evaluator(patient, method or ["best"], solver, device, baselines, shapes, hide_viewpoint)
-    results = evaluator.run(rows, seed)
+    options = [RegistrationOptions(name, solver, allow_unvalidated=allow_unvalidated) for name in method or ["best"]]
+    pipelines = [Pipeline(patient, each, device) for each in options]
+    results = {"bundle": patient.id, "solver": solver, "viewpoint_hidden": hide_viewpoint, "seed": seed}
+    results["rows"] = list(evaluate_rows(pipelines, rows, seed, baselines, shapes, hide_viewpoint))
     typer.echo(accuracy_report.as_json(results) if as_json else accuracy_report.as_text(results))
     if out:
         accuracy_report.write_report(results, out)

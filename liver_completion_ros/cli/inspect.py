@@ -34,10 +34,10 @@ def inspect(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show what a model or a bundle holds, what was repaired, and what looks like a mistake."""
-    from liver_completion_ros.evaluation.reports.inspection import draw_anatomy, inspection_of, summarise
-    from liver_completion_ros.evaluation.reports.patient import write_patient_report
     from liver_completion_ros.io.models import load_anatomy, parse_structures
     from liver_completion_ros.patient.bundle import is_bundle, load_bundle
+    from liver_completion_ros.reports.inspection import draw_anatomy, inspection_of, summarise
+    from liver_completion_ros.reports.patient import write_patient_report
 
     for path, suffixes in ((picture, [".png"]), (report, [".html", ".htm"])):
         if path and path.suffix.lower() not in suffixes:  # So a slip of the hand cannot overwrite an input.
@@ -48,7 +48,8 @@ def inspect(
         bundle = load_bundle(model)
         inspection = inspection_of(bundle)
         about = {"id": bundle.id, "preset": bundle.settings.get("preset"), "seed": bundle.settings.get("seed")}
-        summary = summarise(inspection) | {"bundle": about | {"passed": bool(bundle.validation.get("passed"))}}
+        about |= {"passed": bool(bundle.validation.get("passed")), "format": bundle.version}
+        summary = summarise(inspection) | {"bundle": about}
         if report:
             write_patient_report(bundle, report)
     elif report:
@@ -66,6 +67,8 @@ def inspect(
 
 
 def _as_text(summary: dict[str, Any]) -> str:
+    from liver_completion_ros.patient.bundle import FORMAT_VERSION
+
     def place(point: list[float]) -> str:
         return "({:.1f}, {:.1f}, {:.1f}) mm".format(*point)
 
@@ -87,4 +90,6 @@ def _as_text(summary: dict[str, Any]) -> str:
     if about := summary.get("bundle"):
         verdict = "passed" if about["passed"] else "FAILED"
         rows.append(("bundle", f"{about['id']}, preset {about['preset']}, seed {about['seed']}; validation {verdict}"))
+        if about["format"] < FORMAT_VERSION:
+            rows.append(("bundle", "from an earlier release: `liver-completion upgrade` makes it usable"))
     return "\n".join(f"{key:<10} {text}" for key, text in [*rows, ("picture", summary["picture"])])

@@ -1,4 +1,4 @@
-"""The entry point. Exit status: 0 all went well, 1 a scan was refused, 2 bad input, 3 a crash."""
+"""The entry point. Exit status: 0 all went well, 1 a scan was refused or a bundle failed, 2 bad input, 3 a crash."""
 
 import gc
 import sys
@@ -12,6 +12,7 @@ from liver_completion_ros.cli.inspect import inspect
 from liver_completion_ros.cli.prepare import prepare
 from liver_completion_ros.cli.register import register
 from liver_completion_ros.cli.replay import replay
+from liver_completion_ros.cli.upgrade import upgrade
 from liver_completion_ros.errors import InputError, Refused
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (inspect, prepare, register, replay, evaluate, benchmark):
+for command in (inspect, prepare, upgrade, register, replay, evaluate, benchmark):
     app.command()(command)
 
 

@@ -1,20 +1,31 @@
 """`liver-completion prepare`."""
 
+from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from liver_completion_ros.cli.inspect import Anterior, Label, LandmarksFile, Structures
+from liver_completion_ros.errors import Refused
+
+if TYPE_CHECKING:
+    from liver_completion_ros.api import Bundle
 
 Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the network runs.")]
 IgnoreWarnings = Annotated[bool, typer.Option("--ignore-warnings", help="Go on despite what `inspect` warns of.")]
+AllowUnvalidated = Annotated[
+    bool, typer.Option("--allow-unvalidated", help="Use a bundle that failed its validation. Never for a patient.")
+]
+NewBundle = Annotated[Path, typer.Option(metavar="BUNDLE", help="The bundle to write; its report goes beside it.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a bundle of that name.")]
 
 
 def prepare(
     model: Annotated[Path, typer.Argument(help="The liver: a surface or a segmentation.")],
-    out: Annotated[Path, typer.Option(metavar="BUNDLE", help="The bundle to write; its report goes beside it.")],
+    out: NewBundle,
     preset: Annotated[
         str, typer.Option(metavar="cpu|paper|smoke", help="`paper` needs a GPU; `smoke` is for tests.")
     ] = "cpu",
@@ -24,35 +35,33 @@ def prepare(
     landmarks: LandmarksFile = None,
     seed: int = 0,
     device: Device = "auto",
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a bundle of that name.")] = False,
+    overwrite: Overwrite = False,
     ignore_warnings: IgnoreWarnings = False,
 ) -> None:
     """Simulate, train and validate for one patient. After any stop, the same command goes on where it was."""
     from liver_completion_ros import api
     from liver_completion_ros.io.models import parse_structures
-    from liver_completion_ros.preparation.progress import PREPARE_STAGES, StageProgress
+    from liver_completion_ros.preparation.progress import PREPARE_STAGES
 
-    with closing(StageProgress(PREPARE_STAGES)) as progress:
+    structures = parse_structures(structure or [])
+    inputs = partial(api.prepare, model, label=label, anterior=anterior, structures=structures, landmarks=landmarks)
+    make = partial(inputs, out, preset=preset, seed=seed, device=device, ignore_warnings=ignore_warnings)
+    run_stages(PREPARE_STAGES, out, partial(make, overwrite=overwrite))
+
+
+def run_stages(stages: dict[str, float], out: Path, make: Callable[..., "Bundle"]) -> None:
+    """Shows the progress of making a bundle, and says how it came out."""
+    from liver_completion_ros import api
+    from liver_completion_ros.preparation.progress import StageProgress
+
+    with closing(StageProgress(stages)) as progress:
         try:
-            bundle = api.prepare(
-                model,
-                out,
-                preset=preset,
-                label=label,
-                anterior=anterior,
-                structures=parse_structures(structure or []),
-                landmarks=landmarks,
-                seed=seed,
-                device=device,
-                overwrite=overwrite,
-                ignore_warnings=ignore_warnings,
-                progress=progress,
-            )
+            bundle = make(progress=progress)
         except KeyboardInterrupt:
             typer.echo("stopped; the same command goes on from here", err=True)
             raise typer.Exit(130) from None
 
-    for repair in bundle.settings["repairs"]:
+    for repair in bundle.settings.get("repairs", []):
         typer.echo(f"repair: {repair}")
     typer.echo(f"bundle: {out}\nreport: {api.report_path(out)}")
     figures = bundle.validation
@@ -63,4 +72,5 @@ def prepare(
             f"{figures['mean_bound_mm']:.1f} mm"
         )
     else:
-        typer.echo(f"validation FAILED: {figures['reason']}. The nodes will not use this bundle by default.")
+        typer.echo(f"validation FAILED: {figures['reason']}. This bundle gives no pose by default.")
+        raise Refused

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from liver_completion_ros.cli.inspect import LandmarksFile
-from liver_completion_ros.cli.prepare import Device, IgnoreWarnings
+from liver_completion_ros.cli.prepare import AllowUnvalidated, Device, IgnoreWarnings
 from liver_completion_ros.errors import Refused
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ def register(
     ] = None,
     device: Device = "auto",
     ignore_warnings: IgnoreWarnings = False,
+    allow_unvalidated: AllowUnvalidated = False,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write the registered anatomy for 3D Slicer, a folder a scan.")
     ] = None,
@@ -50,6 +51,7 @@ def register(
         max_error_bound_mm=max_error_bound_mm,
         device=device,
         ignore_warnings=ignore_warnings,
+        allow_unvalidated=allow_unvalidated,
     )
     if not patient.bundle.validation["passed"]:
         typer.echo(f"warning: the bundle failed its validation: {patient.bundle.validation['reason']}", err=True)

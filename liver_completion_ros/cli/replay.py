@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from liver_completion_ros.cli.prepare import AllowUnvalidated, Device
 from liver_completion_ros.errors import Refused
 
 
@@ -17,26 +18,27 @@ def replay(
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="A cropping or tracking parameter, as the nodes name it."),
     ] = None,
-    device: Annotated[str, typer.Option(help="auto, cpu or cuda.")] = "auto",
+    device: Device = "auto",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the results of an earlier replay.")] = False,
+    allow_unvalidated: AllowUnvalidated = False,
 ) -> None:
     """Run the nodes' core on every cloud of a bag, without ROS. Exits with 1 if no cloud got a pose."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from liver_completion_ros.evaluation.replay import REPORT, check_destination, replay_bag
     from liver_completion_ros.live.settings import parse_settings
     from liver_completion_ros.messages.bags import BagReader
     from liver_completion_ros.patient.bundle import load_bundle
     from liver_completion_ros.pipeline import Pipeline
-    from liver_completion_ros.registration.registrar import RegistrationOptions
+    from liver_completion_ros.registration.settings import RegistrationOptions
+    from liver_completion_ros.replay import REPORT, check_destination, replay_bag
 
     settings = parse_settings(assignments or [])
     patient = load_bundle(bundle)
     with BagReader(bag) as reader:
         topic = reader.cloud_topic(topic)
         check_destination(out, bag, overwrite)
-        pipeline = Pipeline(patient, RegistrationOptions(), device)
+        pipeline = Pipeline(patient, RegistrationOptions(allow_unvalidated=allow_unvalidated), device)
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
             task = progress.add_task("searching", total=reader.topics[topic][1])
             records = replay_bag(

@@ -40,11 +40,8 @@ class Completer:
         some = surface.vertices[:: len(surface.vertices) // (6 * COMPLETED_POINTS) + 1]
         completed = some[spread_evenly(some, COMPLETED_POINTS)]
         preop = self.network.decode(self._sent(completed), encoding).positions[0].cpu().numpy()
-        return Completion(
-            apply(T_scan_own, completed),
-            preop + self.bundle.field.centre,
-            surface.transformed(T_scan_own) if mesh else None,
-        )
+        whole = surface.transformed(T_scan_own) if mesh else None
+        return Completion(apply(T_scan_own, completed), preop + self.bundle.field.centre, whole)
 
     def warm_up(self) -> None:
         self.complete(self.bundle.anatomy.liver.vertices[:1000], mesh=False)

@@ -79,9 +79,8 @@ class OccupancyNetwork(nn.Module, ABC):
         placed = place(queries, encoding.pose)
         out = self._mlp([*features, placed, self.known(placed)], encoding)
         positions = placed + 0.1 * out[..., 1:]
-        return Decoded(
-            out[..., 0] - self.log_sharpness.exp() * self.known.distance(positions.detach()), SCALE_MM * positions
-        )
+        logits = out[..., 0] - self.log_sharpness.exp() * self.known.distance(positions.detach())
+        return Decoded(logits, SCALE_MM * positions)
 
     @staticmethod
     def liver_centre(encoding: Encoding) -> Tensor:

@@ -85,15 +85,13 @@ class Trainer:
             "step": ends.tolist(),
             "occupancy_loss": means[:, 0].tolist(),
             "position_error_mm": means[:, 1].tolist(),
-            "validation_step": ends.tolist(),
             "validation_position_error_mm": log[ends - 1, 2].tolist(),
         }
 
     def _learn(self, data: dict[str, Tensor], step: int) -> None:
         settings = self._settings
-        occupancy, position_mm, matching_mm = self._losses(
-            data, np.random.default_rng([self._seed, step]), settings.batch
-        )
+        rng = np.random.default_rng([self._seed, step])
+        occupancy, position_mm, matching_mm = self._losses(data, rng, settings.batch)
         self.network.zero_grad()
         (occupancy + settings.position_weight * (position_mm + matching_mm)).backward()
         pace = 1.0
@@ -121,11 +119,9 @@ class Trainer:
         encoding = self.network.encode(points)
         logits, positions = self.network.decode(queries, encoding)
         inside = self.network.known.distance(preop / SCALE_MM) < 0
-        return (
-            nn.functional.binary_cross_entropy_with_logits(logits, inside.float()),
-            (positions - preop).norm(dim=-1).mean(),
-            sum(((match - points_preop).norm(dim=-1).mean() for match in encoding.matches), logits.new_zeros(())),
-        )
+        occupancy = nn.functional.binary_cross_entropy_with_logits(logits, inside.float())
+        matching = sum(((match - points_preop).norm(dim=-1).mean() for match in encoding.matches), logits.new_zeros(()))
+        return occupancy, (positions - preop).norm(dim=-1).mean(), matching
 
     def _sent(self, array: np.ndarray) -> Tensor:
         """A blocking copy would make the host wait for all that a GPU has queued."""

@@ -1,1 +1,1 @@
-"""Metrics, experiments, benchmarks and reports."""
+"""Metrics, experiments and benchmarks."""

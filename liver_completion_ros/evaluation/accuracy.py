@@ -1,6 +1,7 @@
 """Accuracy, verdicts and bounds over a row of trials, as plain data for JSON."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, pairwise
@@ -12,16 +13,14 @@ from scipy.spatial import KDTree
 from liver_completion_ros.evaluation.outcomes import Method, Outcome
 from liver_completion_ros.evaluation.shape_metrics import ShapeScores, compare_shapes
 from liver_completion_ros.evaluation.trials import Row, Trial
-from liver_completion_ros.geometry.clouds import condense
+from liver_completion_ros.geometry.clouds import Completion, condense
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, mean_distance
+from liver_completion_ros.registration.calibration import FAR_OFF_MM
 from liver_completion_ros.simulation.deformations import random_stream
 
-WRONG_MM = 20.0
 SHARE_EDGES = (0.0, 0.05, 0.10, 0.15, 0.20, 0.30, 0.40, np.inf)
 DEPTH_EDGES_MM = (0.0, 20.0, 40.0, 60.0, 80.0, 100.0, np.inf)
-
-Complete = Callable[[np.ndarray], Surface | None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +44,7 @@ def trials_of(row: Row, seed: int) -> Iterator[Trial]:
     return (trial_of(row, seed, index) for index in range(row.cases))
 
 
-def score(trial: Trial, methods: dict[str, Method], complete: Complete | None = None) -> Scored:
+def score(trial: Trial, methods: dict[str, Method], complete: Callable[..., Completion] | None = None) -> Scored:
     outcomes, truth = {name: method(trial) for name, method in methods.items()}, trial.truth
     if truth is None:
         return Scored(trial.visible_share, outcomes)
@@ -53,7 +52,7 @@ def score(trial: Trial, methods: dict[str, Method], complete: Complete | None = 
     depths_mm = KDTree(condense(trial.points, 500)).query(truth.targets)[0]  # less the stray points
     shape = None
     if complete is not None and truth.surface is not None:
-        completed = complete(trial.points) or Surface(np.empty((0, 3)), np.empty((0, 3), int))
+        completed = complete(trial.points).mesh or Surface(np.empty((0, 3)), np.empty((0, 3), int))
         shape = compare_shapes(completed, truth.surface, np.random.default_rng(0))
     return Scored(trial.visible_share, outcomes, mean_distance(best_rigid, truth.targets), depths_mm, shape)
 
@@ -63,18 +62,12 @@ def summarise(row: Row, cases: Sequence[Scored]) -> dict[str, Any]:
     names, shapes = list(cases[0].outcomes), [case.shape for case in cases if case.shape is not None]
     led = [case for case in cases if case.outcomes[names[0]].accepted]
     shares = np.array([case.visible_share for case in cases])
-    methods = {
-        name: _measures(cases, name)
-        | {
-            "tre_where_first_accepts_mm": _mean(case.outcomes[name].tre_mm for case in led),
-            "by_visible_share": [
-                band | _measures(list(compress(cases, inside)), name) for band, inside in _bands(shares, SHARE_EDGES)
-            ],
-            "by_depth_mm": _by_depth(cases, name),
-            "each_case": [_case(case, name) for case in cases],
-        }
-        for name in names
-    }
+    methods = {name: _measures(cases, name) for name in names}
+    for name, measures in methods.items():
+        bands = _bands(shares, SHARE_EDGES)
+        measures["by_visible_share"] = [band | _measures(list(compress(cases, inside)), name) for band, inside in bands]
+        measures["tre_where_first_accepts_mm"] = _mean(case.outcomes[name].tre_mm for case in led)
+        measures |= {"by_depth_mm": _by_depth(cases, name), "each_case": [_case(case, name) for case in cases]}
     completion = {key: _mean(getattr(shape, key) for shape in shapes) for key in ShapeScores._fields}
     return {
         "name": row.name,
@@ -99,7 +92,10 @@ def _measures(cases: Sequence[Scored], name: str) -> dict[str, Any]:
         "rigid_tre_mm": _mean(outcome.rigid_tre_mm for outcome in outcomes),
         "best_rigid_tre_mm": _mean(case.best_rigid_tre_mm for case in cases if case.outcomes[name].accepted),
         "unchecked_tre_mm": _mean(outcome.unchecked_tre_mm for outcome in outcomes),
-        "over_20_mm_share": sum(tre_mm > WRONG_MM for tre_mm in tres_mm) / len(cases) if is_liver else None,
+        "over_20_mm_share": sum(tre_mm > FAR_OFF_MM for tre_mm in tres_mm) / len(cases) if is_liver else None,
+        "wrong_share": _mean(outcome.is_wrong for outcome in outcomes),
+        "posed_share": _mean(outcome.posed_share for outcome in outcomes),
+        "refusals": dict(Counter(o.verdict.code.value for o in outcomes if not o.accepted).most_common()),
         "coverage": _mean(np.mean(errors <= bounds) for errors, bounds in bounded),
         "mean_bound_mm": _mean(bounds.mean() for _, bounds in bounded),
         "median_seconds": float(np.median([outcome.seconds for outcome in outcomes])),
@@ -114,14 +110,10 @@ def _by_depth(cases: Sequence[Scored], name: str) -> list[dict[str, Any]]:
         if (o := case.outcomes[name]).errors_mm is not None and case.depths_mm is not None
     ]
     depths, errors, bounds = np.hstack([np.empty((3, 0)), *columns])
+    held = np.where(np.isnan(bounds), np.nan, errors <= bounds)
+    figures = {"tre_mm": errors, "coverage": held, "mean_bound_mm": bounds}
     return [
-        band
-        | {
-            "targets": int(inside.sum()),
-            "tre_mm": _mean(errors[inside]),
-            "coverage": _mean((errors <= bounds)[inside & ~np.isnan(bounds)]),
-            "mean_bound_mm": _mean(bounds[inside]),
-        }
+        band | {"targets": int(inside.sum())} | {key: _mean(each[inside]) for key, each in figures.items()}
         for band, inside in _bands(depths, DEPTH_EDGES_MM)
     ]
 
@@ -130,7 +122,8 @@ def _case(case: Scored, name: str) -> dict[str, Any]:
     measures, outcome = _measures([case], name), case.outcomes[name]
     kept = ("tre_mm", "rigid_tre_mm", "unchecked_tre_mm", "coverage", "mean_bound_mm")
     facts = {"visible_share": case.visible_share, "best_rigid_tre_mm": case.best_rigid_tre_mm}
-    verdict = {"accepted": bool(outcome.accepted), "reason": outcome.reason, "seconds": outcome.seconds}
+    verdict: dict[str, Any] = {"accepted": outcome.accepted, "wrong": outcome.is_wrong, "seconds": outcome.seconds}
+    verdict |= {"reason": outcome.verdict.reason, "reason_code": outcome.verdict.code.value}
     return facts | verdict | {key: measures[key] for key in kept}
 
 

@@ -9,7 +9,7 @@ import open3d as o3d
 from liver_completion_ros.geometry.clouds import condense, spread_evenly
 from liver_completion_ros.geometry.transforms import frame_along, invert, rigid
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.registration.icp import icp_many
+from liver_completion_ros.registration.search.icp import icp_many
 
 _registration: Any = o3d.pipelines.registration
 _FORWARD = -0.3  # the least cosine between anterior and a normal that a surgeon may get to see
@@ -60,26 +60,16 @@ class FpfhRansacIcp:
         _turn_normals_outward(coarse, viewpoint)
         o3d.utility.random.seed(0)
         with o3d.utility.VerbosityContextManager(o3d.utility.VerbosityLevel.Error):  # it warns on standard output
+            clouds, features = (coarse, self._coarse_model), (self._features(coarse), self._model_features)
+            lengths = _registration.CorrespondenceCheckerBasedOnEdgeLength(0.9)
+            checkers = [lengths, _registration.CorrespondenceCheckerBasedOnDistance(reach_mm)]
+            criteria = _registration.RANSACConvergenceCriteria(100_000, 0.999)
             found = _registration.registration_ransac_based_on_feature_matching(
-                coarse,
-                self._coarse_model,
-                self._features(coarse),
-                self._model_features,
-                mutual_filter=False,
-                max_correspondence_distance=reach_mm,
-                ransac_n=3,
-                checkers=[
-                    _registration.CorrespondenceCheckerBasedOnEdgeLength(0.9),
-                    _registration.CorrespondenceCheckerBasedOnDistance(reach_mm),
-                ],
-                criteria=_registration.RANSACConvergenceCriteria(100_000, 0.999),
+                *clouds, *features, False, reach_mm, ransac_n=3, checkers=checkers, criteria=criteria
             )
             fine, to_plane = scan.voxel_down_sample(3.0), _registration.TransformationEstimationPointToPlane()
-            return invert(
-                _registration.registration_icp(
-                    fine, self._model, reach_mm, found.transformation, to_plane
-                ).transformation
-            )
+            found = _registration.registration_icp(fine, self._model, reach_mm, found.transformation, to_plane)
+            return invert(found.transformation)
 
     def _features(self, cloud: Any) -> Any:
         return _registration.compute_fpfh_feature(cloud, o3d.geometry.KDTreeSearchParamHybrid(5 * self.VOXEL_MM, 100))

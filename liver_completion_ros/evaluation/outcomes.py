@@ -1,29 +1,44 @@
 """Running a method on a trial, and scoring its answer against the truth."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 
 import numpy as np
 
 from liver_completion_ros.evaluation.trials import Trial, Truth
 from liver_completion_ros.geometry.transforms import apply, mean_distance
+from liver_completion_ros.live.frames import Frame, crop_frame
+from liver_completion_ros.live.player import Player
+from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.pipeline import Pipeline
+from liver_completion_ros.registration.calibration import is_wrong
+from liver_completion_ros.registration.estimate import Estimate
+from liver_completion_ros.registration.verdict import Reason, Verdict
+from liver_completion_ros.simulation.cases import FRAME_PERIOD_S
 
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    accepted: bool
+    verdict: Verdict
     seconds: float
-    reason: str = ""
     rigid_tre_mm: float | None = None  # under T_scan_preop
-    unchecked_tre_mm: float | None = None  # under the pose found, whatever the verdict, if the method gives that
+    unchecked_tre_mm: float | None = None  # of the best estimate, whatever the verdict
     errors_mm: np.ndarray | None = None  # of each target, deformation included
     bounds_mm: np.ndarray | None = None
+    posed_share: float | None = None  # of a stream's frames
+
+    @property
+    def accepted(self) -> bool:
+        return self.verdict.code is Reason.OK
 
     @property
     def tre_mm(self) -> float | None:
         return None if self.errors_mm is None else float(self.errors_mm.mean())
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.accepted and (self.errors_mm is None or is_wrong(self.errors_mm, self.bounds_mm))
 
 
 Method = Callable[[Trial], Outcome]
@@ -31,17 +46,15 @@ Method = Callable[[Trial], Outcome]
 
 def our_method(pipeline: Pipeline) -> Method:
     def run(trial: Trial) -> Outcome:
-        started = perf_counter()
-        result = pipeline.register(trial.points, trial.viewpoint, trial.truth.targets_preop if trial.truth else None)
-        seconds, estimate, truth = perf_counter() - started, result.estimate, trial.truth
-        if truth is None:
-            return Outcome(result.accepted, seconds, result.reason)
-        unchecked_mm = None if result.T_unchecked is None else _rigid_tre_mm(result.T_unchecked, truth)
-        if not result.accepted or estimate is None:
-            return Outcome(False, seconds, result.reason, unchecked_tre_mm=unchecked_mm)
-        errors_mm = np.linalg.norm(estimate.move(truth.targets_preop) - truth.targets, axis=1)
-        rigid_mm, bounds_mm = _rigid_tre_mm(estimate.T_scan_preop, truth), estimate.error_bound_mm(truth.targets_preop)
-        return Outcome(True, seconds, result.reason, rigid_mm, unchecked_mm, errors_mm, bounds_mm)
+        if trial.stream is not None:
+            return _play(pipeline, trial)
+        started, truth = perf_counter(), trial.truth
+        result = pipeline.register(trial.points, trial.viewpoint, truth.targets_preop if truth else None)
+        outcome = Outcome(result.verdict, perf_counter() - started)
+        if truth is None or result.unchecked is None:
+            return outcome
+        scored = _scored(outcome, result.unchecked, truth)
+        return replace(scored if result.accepted else outcome, unchecked_tre_mm=scored.tre_mm)
 
     return run
 
@@ -54,12 +67,32 @@ def rigid_method(register: Callable[[np.ndarray, np.ndarray | None], np.ndarray]
         T_scan_preop = register(trial.points, trial.viewpoint)
         seconds, truth = perf_counter() - started, trial.truth
         if truth is None:
-            return Outcome(True, seconds)
+            return Outcome(Verdict(Reason.OK), seconds)
         errors_mm = np.linalg.norm(apply(T_scan_preop, truth.targets_preop) - truth.targets, axis=1)
-        return Outcome(True, seconds, "", float(errors_mm.mean()), float(errors_mm.mean()), errors_mm)
+        return Outcome(Verdict(Reason.OK), seconds, float(errors_mm.mean()), float(errors_mm.mean()), errors_mm)
 
     return run
 
 
-def _rigid_tre_mm(T_scan_preop: np.ndarray, truth: Truth) -> float:
-    return mean_distance(apply(T_scan_preop, truth.targets_preop), truth.targets)
+def _play(pipeline: Pipeline, trial: Trial) -> Outcome:
+    """A stream goes through the nodes' core, and is scored by its worst pose. With none it has its last refusal."""
+    assert trial.stream is not None
+    settings, started, posed, count = LiveSettings(), perf_counter(), [], 0
+    player = Player(pipeline, settings)
+    for number, (stamp_ns, each, is_scored) in enumerate(trial.stream()):
+        crop, count = crop_frame(each.points / 1000, settings.crop), count + is_scored
+        pose = player.play(Frame(stamp_ns, crop.points, crop.viewpoint), number * FRAME_PERIOD_S)
+        if pose is not None and is_scored:
+            outcome, truth = Outcome(Verdict(Reason.OK), 0.0), each.truth
+            posed.append(_scored(outcome, pose.estimate, truth) if truth else outcome)
+    status = player.follower.status
+    refused = Outcome(Verdict(status.code, status.reason), 0.0)
+    worst = max(posed, key=lambda each: (each.is_wrong, each.tre_mm or 0), default=refused)
+    return replace(worst, seconds=perf_counter() - started, posed_share=len(posed) / count)
+
+
+def _scored(outcome: Outcome, estimate: Estimate, truth: Truth) -> Outcome:
+    errors_mm = np.linalg.norm(estimate.move(truth.targets_preop) - truth.targets, axis=1)
+    rigid_mm = mean_distance(apply(estimate.T_scan_preop, truth.targets_preop), truth.targets)
+    bounds_mm = estimate.error_bound_mm(truth.targets_preop)
+    return replace(outcome, rigid_tre_mm=rigid_mm, errors_mm=errors_mm, bounds_mm=bounds_mm)

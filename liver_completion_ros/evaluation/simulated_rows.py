@@ -1,19 +1,25 @@
 """Rows of simulated trials, from the test split, which no training or calibration draws on."""
 
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 
 import numpy as np
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.tetrahedra import TetrahedralLiver, TetrahedralWarp
 from liver_completion_ros.evaluation.trials import Row, Trial, Truth
-from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.warp import Warp
+from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.simulation.body import Body
+from liver_completion_ros.simulation.cameras import CAMERAS
+from liver_completion_ros.simulation.cases import FRAME_PERIOD_S, frame_cases, patch_case
 from liver_completion_ros.simulation.deformations import HARDER_LOADS, PAPER_LOADS, deform, random_stream
-from liver_completion_ros.simulation.impostors import IMPOSTORS, impostor_view, stranger_view
-from liver_completion_ros.simulation.views import Camera, paper_view
+from liver_completion_ros.simulation.negatives import OBJECTS, covered, object_view, reshaping
+from liver_completion_ros.simulation.views import Case
 
 TARGETS = 200
 LEAST_DEFORMATION_MM = 2.0
@@ -22,50 +28,102 @@ _SOURCES = {
     "harder": "indentation, a lifted lobe and gravity",
     "other": "another simulator (linear tetrahedra, other material and loads)",
 }
-_NOT_THIS_LIVER = {
+_PATCHES = {
     "not-liver": "planes, spheres, cylinders, saddles and drapes",
-    "reshaped": "this liver's mirror image, and this liver reshaped as another person's might be",
+    "reshaped": "this liver reshaped as another person's might be",
     "draped": "a drape that clings to the deformed liver, 8 to 12 mm above it",
 }
-ROW_NAMES = (*(source + view for source in _SOURCES for view in ("", "-dense")), *_NOT_THIS_LIVER)
+_FRAMES = {camera: f"a {camera} camera that sees a fifth of the liver or more" for camera in CAMERAS} | {
+    "mirrored": "one of the camera's axes negated",
+    "rescaled": "the camera's scale wrong by 13 to 30%",
+    "slightly-rescaled": "the camera's scale wrong by up to 5%",
+    "covered": "a cover of 6 to 14 mm, clinging or hanging",
+    "fat": "6 to 18 mm of fat on about half of the liver",
+    "other-livers": "other people's livers",
+}
+_OWN_FRAMES = [name for name in _FRAMES if name != "other-livers"]
+ROW_NAMES = (*(source + view for source in _SOURCES for view in ("", "-dense")), *_PATCHES, *_OWN_FRAMES)
+STREAM = "-stream"
+_SOUND_FRAMES, _HIDDEN_FRAMES = 5, 8
 
 
 class SimulatedRows:
-    def __init__(self, bundle: Bundle, seed: int) -> None:
-        self._bundle, self._seed = bundle, seed
-        self._warps: dict[tuple[str, int], Warp | TetrahedralWarp] = {}  # a source's two rows share them
+    def __init__(self, bundle: Bundle, seed: int, others: Sequence[Anatomy] = (), stream_s: float = 3.0) -> None:
+        self._bundle, self._seed, self._others, self._stream_s = bundle, seed, others, stream_s
+        self._warps: dict[tuple[str, int], Warp | TetrahedralWarp] = {}  # rows share them
 
     def row(self, name: str, cases: int) -> Row:
+        if (kind := name.removesuffix(STREAM)) in _FRAMES:
+            if kind == "other-livers" and not self._others:
+                raise InputError(f"row {name!r}: give the livers with --other-liver")
+            draw = partial(self._frame if kind == name else self._stream, kind)
+            form = "whole frames" if kind == name else f"streams of {self._stream_s:g} s"
+            return Row(name, f"simulated: {form}; {_FRAMES[kind]}", draw, cases, is_segmented=False)
         if name not in ROW_NAMES:
-            raise InputError(f"row {name!r}: choose among {', '.join(ROW_NAMES)}")
-        if name in _NOT_THIS_LIVER:
-            return Row(name, f"simulated: {_NOT_THIS_LIVER[name]}", partial(self._impostor, name), cases)
+            raise InputError(f"row {name!r}: choose among {', '.join(ROW_NAMES)}; whole frames also with {STREAM}")
+        if name in _PATCHES:
+            return Row(name, f"simulated: {_PATCHES[name]}", partial(self._negative, name), cases)
         source, _, dense = name.partition("-")
         view = "dense camera views" if dense else "300-point views with 1 mm noise"
-        return Row(name, f"simulated: {_SOURCES[source]}; {view}", partial(self._trial, source, bool(dense)), cases)
+        return Row(name, f"simulated: {_SOURCES[source]}; {view}", partial(self._patch, source, bool(dense)), cases)
 
     def truth(self, source: str, index: int) -> Truth:
-        return Truth(self._targets, self._warp(source, index).move(self._targets), self._surface(source, index))
+        move, liver = self._warp(source, index).move, self._body.surface
+        return Truth(self._targets, move(self._targets), liver.with_vertices(move(liver.vertices)))
 
-    def _trial(self, source: str, dense: bool, index: int, rng: np.random.Generator) -> Trial:
-        surface, anterior = self._surface(source, index), self._bundle.anatomy.anterior
-        view = Camera(surface, anterior).view(rng) if dense else paper_view(surface, anterior, rng)
-        viewpoint = view.viewpoint if dense else None  # the paper has no camera
-        return Trial(view.points, viewpoint, view.visible_share, self.truth(source, index))
+    def _patch(self, source: str, dense: bool, index: int, rng: np.random.Generator) -> Trial:
+        move = self._warp(source, index).move
+        return self._trial(patch_case(self._body.surface, self._body.anterior, move, dense, rng))
 
-    def _impostor(self, row: str, index: int, rng: np.random.Generator) -> Trial:
+    def _negative(self, row: str, index: int, rng: np.random.Generator) -> Trial:
+        liver, anterior = self._body.surface, self._body.anterior
         if row == "not-liver":
-            view = impostor_view(IMPOSTORS[index % len(IMPOSTORS)], rng)
-        elif row == "reshaped":
-            view = stranger_view(self._body, index + index // 3 + 1, rng)  # every fourth is no liver at all
-        else:
-            liver = self._surface("paper", index)
-            drape = liver.with_vertices(liver.vertices + rng.uniform(8, 12) * liver.vertex_normals)
-            view = Camera(drape, self._bundle.anatomy.anterior).view(rng)
-        return Trial(view.points, view.viewpoint if index % 2 else None, 0.0, None)
+            return Trial(object_view(OBJECTS[index % len(OBJECTS)], rng), None, 0.0, None)
+        if row == "reshaped":
+            liver = liver.with_vertices(reshaping(self._body, rng).move(liver.vertices))
+            return self._trial(patch_case(liver, anterior, None, index % 2 == 1, rng))
+        truth = self.truth("paper", index)
+        assert truth.surface is not None
+        case = patch_case(covered(truth.surface, rng.uniform(8, 12)), anterior, None, True, rng)
+        return Trial(case.points, case.viewpoint, case.visible_share, truth)
 
-    def _surface(self, source: str, index: int) -> Surface:
-        return self._body.surface.with_vertices(self._warp(source, index).move(self._body.surface.vertices))
+    def _frame(self, kind: str, index: int, rng: np.random.Generator) -> Trial:
+        return self._trial(next(self._cases(kind, index, rng)))
+
+    def _stream(self, kind: str, index: int, rng: np.random.Generator) -> Trial:
+        """In turn, the stamps are right, all zero, or repeated. Every second cover comes while the view is hidden."""
+        sound = _SOUND_FRAMES if kind in ("covered", "fat") and index % 4 else 0
+        hidden = range(sound, sound + _HIDDEN_FRAMES * (sound > 0 and index % 2))
+
+        def stream() -> Iterator[tuple[int, Trial, bool]]:
+            cases = self._cases(kind, index, deepcopy(rng), sound, 100.0)
+            for number, case in enumerate(islice(cases, round(self._stream_s / FRAME_PERIOD_S))):
+                stamp_ns = round(1e9 * FRAME_PERIOD_S * (number, 0, number // 5 * 5)[index % 3])
+                shown = replace(case, points=case.points[:0]) if number in hidden else case
+                yield stamp_ns, self._trial(shown), number >= sound
+
+        return replace(next(stream())[1], stream=stream)
+
+    def _cases(
+        self, kind: str, index: int, rng: np.random.Generator, sound_frames: int = 0, approach_mm_s: float = 0.0
+    ) -> Iterator[Case]:
+        if kind == "other-livers":
+            other = self._others[index % len(self._others)]
+            return frame_cases(other.liver, other.anterior, None, rng)
+        move = self._warp(("paper", "harder")[index % 2], index // 2).move
+        camera, fault = (kind, None) if kind in CAMERAS else (None, kind)
+
+        def cases(rng: np.random.Generator) -> Iterator[Case]:
+            liver, anterior = self._body.surface, self._body.anterior
+            return frame_cases(liver, anterior, move, rng, camera, fault, sound_frames, approach_mm_s)
+
+        while camera and next(cases(ahead := deepcopy(rng))).visible_share < 0.2:
+            rng = ahead
+        return cases(rng)
+
+    def _trial(self, case: Case) -> Trial:
+        truth = case.move and Truth(self._targets, case.move(self._targets), case.surface)
+        return Trial(case.points, case.viewpoint, case.visible_share, truth)
 
     def _warp(self, source: str, index: int) -> Warp | TetrahedralWarp:
         if (source, index) not in self._warps:

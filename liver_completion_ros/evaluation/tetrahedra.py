@@ -50,9 +50,8 @@ class TetrahedralLiver:
         self.nodes = nodes[field(nodes) < self._cell_mm]
         self._mesh = Delaunay(self.nodes)
 
-        volumes = (
-            np.abs(np.linalg.det(self.nodes[self._mesh.simplices[:, :3]] - self.nodes[self._mesh.simplices[:, 3:]])) / 6
-        )
+        corners = self.nodes[self._mesh.simplices]
+        volumes = np.abs(np.linalg.det(corners[:, :3] - corners[:, 3:])) / 6
         solid = volumes > 0.2 * np.median(volumes)  # the hull has slivers, which would be rigid
         self.tetrahedra, self.volumes_mm3 = self._mesh.simplices[solid], volumes[solid]
         edges = self._mesh.transform[solid, :3]
@@ -108,13 +107,9 @@ class TetrahedralLiver:
 
     def _less_rigid_part(self, displacements: np.ndarray) -> np.ndarray:
         """A linearised rotation swells the liver once it is scaled up, so it is taken out."""
-        motions = np.stack(
-            [np.broadcast_to(axis, self.nodes.shape) for axis in np.eye(3)]
-            + [np.cross(axis, self.nodes) for axis in np.eye(3)],
-            axis=-1,
-        )
+        shifts = [np.broadcast_to(axis, self.nodes.shape) for axis in np.eye(3)]
+        motions = np.stack(shifts + [np.cross(axis, self.nodes) for axis in np.eye(3)], axis=-1)
         weighted = motions * self._masses[:, None, None]
-        amounts = np.linalg.solve(
-            np.einsum("nia,nib->ab", weighted, motions), np.einsum("nia,ni->a", weighted, displacements)
-        )
+        inertia = np.einsum("nia,nib->ab", weighted, motions)
+        amounts = np.linalg.solve(inertia, np.einsum("nia,ni->a", weighted, displacements))
         return displacements - motions @ amounts

@@ -1,6 +1,6 @@
 """A trial is one scan in a random pose, with the truth that it is scored against. A row is a kind of trial."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,8 +26,12 @@ class Trial:
     viewpoint: np.ndarray | None
     visible_share: float
     truth: Truth | None  # None: this is no liver
+    # If it is the first frame of a stream: each frame with its stamp in ns, and whether it is scored.
+    stream: Callable[[], Iterator[tuple[int, "Trial", bool]]] | None = None
 
     def in_random_pose(self, rng: np.random.Generator) -> "Trial":
+        if self.stream is not None:
+            return self
         T, truth = random_rigid(rng), self.truth
         if truth is not None:
             truth = Truth(truth.targets_preop, apply(T, truth.targets), truth.surface and truth.surface.transformed(T))
@@ -41,3 +45,4 @@ class Row:
     description: str
     draw: Callable[[int, np.random.Generator], Trial]  # trial number n, before its random pose
     cases: int
+    is_segmented: bool = True

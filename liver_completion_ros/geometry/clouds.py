@@ -32,11 +32,12 @@ def condense(points: np.ndarray, count: int) -> np.ndarray:
     points = points[np.sort(np.unique(keys, return_index=True)[1])]
     if len(points) <= 2 * _NEIGHBOURS:
         return points
-    distances, neighbours = KDTree(points, balanced_tree=False).query(points, _NEIGHBOURS + 1)
-    reach = distances[:, -1]
+    tree = KDTree(points, balanced_tree=False)
+    reach = tree.query(points, [_NEIGHBOURS + 1])[0][:, 0]
     kept = np.flatnonzero(reach <= 2 * np.quantile(reach, 0.8))
     chosen = kept[spread_evenly(points[kept], count)]
-    return points[neighbours[chosen, : int(np.clip(len(points) // (2 * count), 1, _NEIGHBOURS))]].mean(axis=1)
+    averaged = int(np.clip(len(points) // (2 * count), 1, _NEIGHBOURS))
+    return points[tree.query(points[chosen], range(1, averaged + 1))[1]].mean(axis=1)
 
 
 def spread_evenly(points: np.ndarray, count: int) -> np.ndarray:

@@ -21,7 +21,7 @@ class Repair:
     surface: Surface
     pieces: int = 1  # as they came
     done: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)  # what was done, but is not safe
+    warnings: list[str] = field(default_factory=list)  # what was done, but is not safe
 
 
 def make_closed(surface: Surface) -> Repair:
@@ -115,7 +115,7 @@ def _mesh_anew(repair: Repair, joined: str) -> None:
         samples = repair.surface.sample(5000, np.random.default_rng(0))[0]
         open_share = float(np.mean(solids.distance(given, samples) > GAP_CELLS * grid.spacing_mm))
     if open_share > OPEN_SHARE:
-        repair.doubts.append(
+        repair.warnings.append(
             f"it is open over {open_share:.0%} of its area, too much to close safely; "
             "it may be cut off, truncated or a partial scan"
         )
@@ -138,7 +138,7 @@ def _note_strays(repair: Repair, volumes: np.ndarray, kept_volume: float) -> Non
     if len(volumes):
         repair.done.append(f"removed {counted(len(volumes), 'stray piece')} ({lost:.1%} of the volume)")
     if lost > STRAY_SHARE:
-        repair.doubts.append(
+        repair.warnings.append(
             f"it is in separate pieces, and keeping only the largest loses {lost:.0%} of the volume; "
             "join the pieces or erase those that are not liver"
         )

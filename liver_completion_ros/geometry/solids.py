@@ -38,9 +38,8 @@ def boundary(grid: Grid, inside: np.ndarray, surface: Surface) -> Surface:
     """The closed surface around these nodes. Wherever `surface` passes between two of them, it lies on that."""
     rim = ndimage.maximum_filter(inside, 3) != ndimage.minimum_filter(inside, 3)
     distances = np.ones(inside.shape, np.float32)
-    distances[rim] = np.clip(
-        distance(surface, grid.origin + grid.spacing_mm * np.argwhere(rim)) / grid.spacing_mm, 0.01, 1
-    )
+    rim_mm = distance(surface, grid.origin + grid.spacing_mm * np.argwhere(rim))
+    distances[rim] = np.clip(rim_mm / grid.spacing_mm, 0.01, 1)
     return isosurface(np.where(inside, -distances, distances), grid.origin, grid.spacing_mm)
 
 

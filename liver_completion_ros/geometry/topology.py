@@ -81,12 +81,8 @@ def _pair_edges(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.nd
     uses, mates, balances = np.empty(count, np.int32), np.empty(count, np.int32), np.empty(count, np.int32)
     for edge in range(count):  # a linked list for each lower end
         a, b = faces[edge // 3, edge % 3], faces[edge // 3, (edge + 1) % 3]
-        following[edge], first[min(a, b)], upper[edge], balances[edge] = (
-            first[min(a, b)],
-            edge,
-            max(a, b),
-            np.sign(b - a),
-        )
+        following[edge], first[min(a, b)] = first[min(a, b)], edge
+        upper[edge], balances[edge] = max(a, b), np.sign(b - a)
     tallies = np.zeros((vertex_count, 3), np.int64)
     for lower in range(vertex_count):
         for step in range(3):  # tally by the upper end, read the tallies, clear them

@@ -55,13 +55,6 @@ def cross_matrices(vectors: np.ndarray) -> np.ndarray:
     return (vectors @ _CROSS).reshape(*vectors.shape, 3)
 
 
-def turned_covariance(covariance: np.ndarray, rotation: np.ndarray) -> np.ndarray:
-    """A 6x6 covariance of two vectors, once both are turned."""
-    turn = np.zeros((6, 6))
-    turn[:3, :3] = turn[3:, 3:] = rotation
-    return turn @ covariance @ turn.T
-
-
 def frame_along(direction: np.ndarray) -> np.ndarray:
     """A rotation matrix whose third column is `direction`."""
     z = unit(direction)

@@ -66,9 +66,8 @@ class Declarations:
         for key, value in re.findall(rf"\b({_FRAME_KEY}|{_UNIT_KEY})[\s\"]*[:=][\s\",;]*([^\W\d]+)\b", line, re.I):
             self.read_cell(key, value)
         # A word alone, in brackets, last after "in", or before "coordinates".
-        for word in re.findall(
-            r"(?:^\W*|[(\[])(\w+)\W*(?:$|[)\]])|\bin (\w+)\b(?! \w)|(\w+) (?:coord|frame|space|axes)", line, re.I
-        ):
+        mention = r"(?:^\W*|[(\[])(\w+)\W*(?:$|[)\]])|\bin (\w+)\b(?! \w)|(\w+) (?:coord|frame|space|axes)"
+        for word in re.findall(mention, line, re.I):
             self._mention("".join(word))
 
     def read_axes(self, letters: str, headings: list[str], units_below: list[str]) -> None:

@@ -44,9 +44,8 @@ def read_landmarks_noting(path: Path, model_in_metres: bool = False) -> tuple[La
     # Nobody marks several points that all lie within half a millimetre of each other, next to the origin.
     if mm_per_unit is None and np.abs(points).max() < 3 and (model_in_metres or 0 < np.ptp(points, axis=0).max() < 0.5):
         mm_per_unit, notes = 1000.0, [*notes, "converted the landmarks from metres to millimetres"]
-    names = tuple(
-        _printable(name) or f"landmark {number}" for number, name in enumerate(names or [""] * len(points), 1)
-    )
+    given = names or [""] * len(points)
+    names = tuple(_printable(name) or f"landmark {number}" for number, name in enumerate(given, 1))
     return Landmarks(names, points * (mm_per_unit or 1.0)), notes
 
 

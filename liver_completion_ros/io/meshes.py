@@ -1,8 +1,8 @@
 """Reading surfaces, and clouds in the same formats."""
 
 import re
-from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,12 @@ from liver_completion_ros.patient.anatomy import RAS_TO_LPS
 NO_FACES = np.empty((0, 3), np.int64)
 
 
-@dataclass(frozen=True, eq=False)
-class MeshFile:
-    surface: Surface  # in the file's unit; a file of points has no faces
-    was_ras: bool
+class MeshFile(NamedTuple):
+    surface: Surface  # in LPS, and in the file's unit; a file of points has no faces
+    was_ras: bool = False
     point_names: tuple[str, ...] = ()
+    mm_per_unit: float | None = None
+    viewpoint: np.ndarray | None = None
 
 
 def read_mesh(path: Path) -> MeshFile:
@@ -30,9 +31,8 @@ def read_mesh(path: Path) -> MeshFile:
     with reading(path, path.suffix[1:].upper()):
         mesh = _READERS[path.suffix.lower()](path, start)
     check_limit(path, len(mesh.surface.faces), "triangles")
-    return (
-        replace(mesh, surface=mesh.surface.with_vertices(mesh.surface.vertices * RAS_TO_LPS)) if mesh.was_ras else mesh
-    )
+    surface = mesh.surface
+    return mesh._replace(surface=surface.with_vertices(surface.vertices * RAS_TO_LPS)) if mesh.was_ras else mesh
 
 
 def _tagged_ras(header: bytes) -> bool:
@@ -118,7 +118,6 @@ def _read_vtk(path: Path, start: bytes) -> MeshFile:
     return MeshFile(_surface(path, *vtk_files.polygons(data)), was_ras, vtk_files.strings(data.GetPointData()))
 
 
-_READERS = {".stl": _read_stl, ".ply": _read_ply, ".obj": _read_obj} | dict.fromkeys(
-    [".vtk", ".vtp", ".vtu"], _read_vtk
-)
+_READERS = {".stl": _read_stl, ".ply": _read_ply, ".obj": _read_obj}
+_READERS |= dict.fromkeys([".vtk", ".vtp", ".vtu"], _read_vtk)
 MESH_SUFFIXES = tuple(_READERS)

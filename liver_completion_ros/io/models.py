@@ -15,7 +15,7 @@ from liver_completion_ros.io.meshes import MESH_SUFFIXES, read_mesh
 from liver_completion_ros.io.segmentations import read_segmentation
 from liver_completion_ros.io.segments import liver_surface, structure_surface
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
-from liver_completion_ros.patient.plausibility import landmark_doubts, size_doubts, structure_doubts
+from liver_completion_ros.patient.plausibility import landmark_warnings, size_warnings, structure_warnings
 
 KEPT_LIVER_TRIANGLES = 200_000
 KEPT_STRUCTURE_TRIANGLES = 60_000
@@ -30,7 +30,7 @@ class Inspection:
 
     anatomy: Anatomy
     repairs: list[str]  # what was done, and was safe
-    doubts: list[str]  # what may be a mistake: `prepare` refuses these unless told not to
+    warnings: list[str]  # what may be a mistake: `prepare` refuses these unless told not to
     pieces: int  # of the liver, as it came
 
 
@@ -51,8 +51,8 @@ def load_anatomy(
 
     subjects = [("liver", liver), *parts.items()]
     repairs = [f"{name}: {text}" for name, part in subjects for text in part.done] + notes
-    doubts = [f"{name}: {text}" for name, part in subjects for text in part.doubts]
-    return Inspection(anatomy, repairs, doubts + _placement_doubts(anatomy), liver.pieces)
+    warnings = [f"{name}: {text}" for name, part in subjects for text in part.warnings]
+    return Inspection(anatomy, repairs, warnings + _placement_warnings(anatomy), liver.pieces)
 
 
 def anterior_direction(axis: str) -> np.ndarray:
@@ -86,7 +86,7 @@ def _read_liver(path: Path, label: str | int | None) -> Repair:
     liver = _simplified(_followed_by(given, make_solid(given.surface)), KEPT_LIVER_TRIANGLES, say_so=image is None)
     if LIVER_AREA_IN_METRES[0] < liver.surface.area_mm2 < LIVER_AREA_IN_METRES[1]:
         liver = _from_metres(liver)
-    liver.doubts += size_doubts(liver.surface)
+    liver.warnings += size_warnings(liver.surface)
     return liver
 
 
@@ -98,7 +98,7 @@ def _read_structure(name: str, path: Path) -> Repair:
     image = read_segmentation(path)
     given = _read_surface(path) if image is None else Repair(structure_surface(image, name, label, path))
     structure = _followed_by(given, make_closed(given.surface))
-    structure.doubts += image.doubts if image else []
+    structure.warnings += image.warnings if image else []
     if structure.surface.area_mm2 < 0.5:  # less than one voxel of any CT has
         structure = _from_metres(structure)
     return _simplified(structure, KEPT_STRUCTURE_TRIANGLES, say_so=image is None)
@@ -120,7 +120,7 @@ def _read_surface(path: Path) -> Repair:
 
 
 def _followed_by(first: Repair, second: Repair) -> Repair:
-    return replace(second, done=first.done + second.done, doubts=first.doubts + second.doubts)
+    return replace(second, done=first.done + second.done, warnings=first.warnings + second.warnings)
 
 
 def _from_metres(repair: Repair) -> Repair:
@@ -135,9 +135,9 @@ def _simplified(repair: Repair, max_triangles: int, say_so: bool) -> Repair:
     return replace(repair, surface=surface)
 
 
-def _placement_doubts(anatomy: Anatomy) -> list[str]:
+def _placement_warnings(anatomy: Anatomy) -> list[str]:
     def distance(points: np.ndarray) -> np.ndarray:
         return np.where(solids.contains(anatomy.liver, points), -1, 1) * solids.distance(anatomy.liver, points)
 
-    doubts = [doubt for name, part in anatomy.structures.items() for doubt in structure_doubts(name, part, distance)]
-    return doubts + landmark_doubts(anatomy.landmarks, distance)
+    warnings = [text for name, part in anatomy.structures.items() for text in structure_warnings(name, part, distance)]
+    return warnings + landmark_warnings(anatomy.landmarks, distance)

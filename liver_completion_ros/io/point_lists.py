@@ -191,9 +191,8 @@ def _read_rows(
             continue
         point = [_number(cells[axis]) for axis in layout.axes]
         if None in point:
-            raise InputError(
-                f"{where} has no number for {'xyz'[point.index(None)]}: {cells[layout.axes[point.index(None)]][:20]!r}"
-            )
+            axis = point.index(None)
+            raise InputError(f"{where} has no number for {'xyz'[axis]}: {cells[layout.axes[axis]][:20]!r}")
         if re.match(r"\s*(#(?!\d)|//)", line):
             raise InputError(f"{where} may be a point or a comment: put its name in quotes, or delete the line")
         if of_landmarks and _numeric(cells[len(layout.headings) :]):

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.files import first_bytes, reading
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.io.limits import check_limit
-from liver_completion_ros.io.meshes import MESH_SUFFIXES, NO_FACES, read_mesh
+from liver_completion_ros.io.meshes import MESH_SUFFIXES, NO_FACES, MeshFile, read_mesh
 from liver_completion_ros.io.point_lists import read_point_list
 from liver_completion_ros.patient.anatomy import RAS_TO_LPS
 
@@ -27,18 +26,6 @@ class Scan:
     notes: list[str]  # each conversion that the user did not ask for
 
 
-class _Contents(NamedTuple):
-    surface: Surface  # in LPS, and in the file's unit
-    was_ras: bool = False
-    mm_per_unit: float | None = None
-    viewpoint: np.ndarray | None = None
-
-
-def read_scan(path: Path | str, units: str | None = None) -> np.ndarray:
-    """The scan's valid points in mm."""
-    return open_scan(path, units).points
-
-
 def open_scan(path: Path | str, units: str | None = None) -> Scan:
     """A cloud's valid points, or points that cover a mesh evenly. A file marked as RAS is turned to LPS.
 
@@ -46,7 +33,7 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     """
     if units not in (None, "mm", "m"):
         raise InputError(f"the units of a scan are mm or m, not {units!r}")
-    surface, was_ras, declared_mm_per_unit, viewpoint = _read(Path(path))
+    surface, was_ras, _, declared_mm_per_unit, viewpoint = _read(Path(path))
     finite, zero = np.isfinite(surface.vertices).T, (surface.vertices == 0).T
     valid, at_origin = finite[0] & finite[1] & finite[2], zero[0] & zero[1] & zero[2]  # far quicker than `all`
     if at_origin.sum() > 1:  # Many depth cameras write a pixel with no return as zeros.
@@ -70,21 +57,20 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     return Scan(points, scale, None if viewpoint is None else scale * viewpoint, notes)
 
 
-def _read(path: Path) -> _Contents:
+def _read(path: Path) -> MeshFile:
     suffix, start = path.suffix.lower(), first_bytes(path)
     if suffix in MESH_SUFFIXES:
-        mesh = read_mesh(path)
-        return _Contents(mesh.surface, mesh.was_ras)
+        return read_mesh(path)
     if suffix == ".pcd":
         return _read_pcd(path, start)
     if suffix in TEXT_SUFFIXES:
         table = read_point_list(path, of_landmarks=False)
-        is_ras, mm_per_unit = table.declared.is_ras, table.declared.mm_per_unit
-        return _Contents(Surface(table.points * RAS_TO_LPS if is_ras else table.points, NO_FACES), is_ras, mm_per_unit)
+        points = table.points * RAS_TO_LPS if table.declared.is_ras else table.points
+        return MeshFile(Surface(points, NO_FACES), table.declared.is_ras, (), table.declared.mm_per_unit)
     raise InputError(f"{path}: not a kind of scan that can be read; use PLY, PCD, XYZ, CSV, STL, OBJ, VTK or VTP")
 
 
-def _read_pcd(path: Path, start: bytes) -> _Contents:
+def _read_pcd(path: Path, start: bytes) -> MeshFile:
     rows = start[: start.find(b"\nDATA") + 30].splitlines()
     header = {words[0]: words[1:] for words in map(bytes.split, rows) if words}
     with reading(path, "PCD with the fields x, y and z"):
@@ -103,7 +89,7 @@ def _read_pcd(path: Path, start: bytes) -> _Contents:
     if len(points) < count:
         raise InputError(f"{path}: truncated: it has fewer points than its header promises")
     # Writers that know of no camera put it at the origin.
-    return _Contents(Surface(points.reshape(-1, 3), NO_FACES), viewpoint=viewpoint if viewpoint.any() else None)
+    return MeshFile(Surface(points.reshape(-1, 3), NO_FACES), viewpoint=viewpoint if viewpoint.any() else None)
 
 
 def _width(points: np.ndarray) -> float:

@@ -39,7 +39,7 @@ class Segmentation:
     T_lps_index: np.ndarray  # 4x4, affine
     segments: list[Segment]  # those that are not empty
     omits_empty_slices: bool = False
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def volume_ml(self, segment: Segment) -> float:
         return segment.voxels * abs(float(np.linalg.det(self.T_lps_index[:3, :3]))) / 1000
@@ -114,7 +114,7 @@ def _read_nifti(path: Path) -> Segmentation:
         file.read(1)  # gzip checks its CRC only at the end.
     layers = list(voxels.reshape(-1, *image.shape[2::-1]))
 
-    header, (affine, doubts) = image.header, _nifti_affine(image)
+    header, (affine, warnings) = image.header, _nifti_affine(image)
     mm_per_unit = {"meter": 1000.0, "micron": 0.001}.get(header.get_xyzt_units()[0], 1.0)
     T_lps_index = np.diag([*(RAS_TO_LPS * mm_per_unit), 1]) @ affine[:, [2, 1, 0, 3]]
 
@@ -122,7 +122,7 @@ def _read_nifti(path: Path) -> Segmentation:
     for content in (extension.content for extension in header.extensions):
         if table := re.search(rb"<LabelTable>.*</LabelTable>", content, re.S):  # as TotalSegmentator writes it
             names = {(0, int(label.attrib["Key"])): (label.text or "",) for label in ElementTree.fromstring(table[0])}
-    return Segmentation(layers, T_lps_index, _find_segments(path, layers, names), doubts=doubts)
+    return Segmentation(layers, T_lps_index, _find_segments(path, layers, names), warnings=warnings)
 
 
 def _nifti_affine(image: Any) -> tuple[np.ndarray, list[str]]:
@@ -131,16 +131,13 @@ def _nifti_affine(image: Any) -> tuple[np.ndarray, list[str]]:
     if sform is None and qform is None:
         return image.affine, ["the image has no orientation, so it may be mirrored; export it again with its geometry"]
     corners = np.array(list(product(*((0, size) for size in image.shape[:3]), [1])))
-    if (
-        sform is None
-        or qform is None
-        or np.abs(corners @ (sform - qform).T).max() < 0.1 * min(image.header.get_zooms()[:3])
-    ):
+    tolerance_mm = 0.1 * min(image.header.get_zooms()[:3])
+    if sform is None or qform is None or np.abs(corners @ (sform - qform).T).max() < tolerance_mm:
         return image.affine, []
     axes = unit(sform[:3, :3].T)
     name = "sform" if sform_code == 1 or not np.allclose(axes @ axes.T, np.eye(3), atol=1e-3) else "qform"
-    doubt = f"the image's qform and sform differ, and programs choose differently between them; the {name} was used"
-    return sform if name == "sform" else qform, [doubt]
+    warning = f"the image's qform and sform differ, and programs choose differently between them; the {name} was used"
+    return sform if name == "sform" else qform, [warning]
 
 
 def _read_nrrd(path: Path) -> Segmentation:
@@ -165,11 +162,11 @@ def _read_nrrd(path: Path) -> Segmentation:
     # Early versions of Slicer wrote segments along a fourth spatial axis, in RAS, and named no space.
     space = header.get("space", "RAS" if names and header.get("space dimension") == 4 else "").upper()
     signs = _NRRD_SPACES.get("".join(word[0] for word in space.split("-"))[:3] if "-" in space else space[:3])
-    doubts = [] if signs else ["the image does not say which way the patient lies (it has no anatomical `space`)"]
+    warnings = [] if signs else ["the image does not say which way the patient lies (it has no anatomical `space`)"]
     mm_per_unit = mm_per(header.get("space units", ["mm"])[0]) or 1.0
     T_index = rigid(steps[spatial[::-1], :3].T, header.get("space origin", np.zeros(3))[:3])
     T_lps_index = np.diag([*np.multiply(signs or (1, 1, 1), mm_per_unit), 1]) @ T_index
-    return Segmentation(layers, T_lps_index, _find_segments(path, layers, names), doubts=doubts)
+    return Segmentation(layers, T_lps_index, _find_segments(path, layers, names), warnings=warnings)
 
 
 def _read_dicom(path: Path) -> Segmentation:

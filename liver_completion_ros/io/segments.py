@@ -32,7 +32,7 @@ def liver_surface(image: Segmentation, label: str | int | None, path: Path) -> R
     done = [f"took label {chosen[0].number} as the liver"] if label is None and len(image.segments) > 1 else []
     if specks:
         done.append(f"removed {counted(specks, 'speck')} of stray voxels")
-    doubts = image.doubts + _cut_off(image, box, mask)
+    warnings = image.warnings + _cut_off(image, box, mask)
 
     box, mask = _thinned(image, box, mask, margin_share=0.2)
     T_lps_cell = _cell_transform(image, box)
@@ -40,7 +40,7 @@ def liver_surface(image: Segmentation, label: str | int | None, path: Path) -> R
     solid = _filled(mask, _painted(image, others, box), others, np.linalg.norm(T_lps_cell[:3, :3], axis=0))
     if added := 1 - mask.sum() / solid.sum():
         done.append(f"filled the tumours, vessels and cavities inside it ({added:.1%} of the volume)")
-    return Repair(masks.surface_of(solid, T_lps_cell), done=done, doubts=doubts)
+    return Repair(masks.surface_of(solid, T_lps_cell), done=done, warnings=warnings)
 
 
 def structure_surface(image: Segmentation, name: str, label: str | None, path: Path) -> Surface:
@@ -133,10 +133,8 @@ def _cut_off(image: Segmentation, box: _Box, mask: np.ndarray) -> list[str]:
     sides = []
     for axis, size in enumerate(image.layers[0].shape):
         areas = np.moveaxis(mask, axis, 0).sum(axis=(1, 2))
-        for outward, touches, inward_areas in (
-            (-1, box[axis].start == 0, areas),
-            (1, box[axis].stop == size, areas[::-1]),
-        ):
+        ends = (-1, box[axis].start == 0, areas), (1, box[axis].stop == size, areas[::-1])
+        for outward, touches, inward_areas in ends:
             is_blunt = inward_areas[0] > max(0.1 * areas.max(), 0.6 * inward_areas[:2].max())
             if touches and (is_blunt or not (is_cropped or (image.omits_empty_slices and axis == 0))):
                 sides.append(side_of(outward * image.T_lps_index[:3, axis]))

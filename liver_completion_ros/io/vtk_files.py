@@ -45,11 +45,8 @@ def polygons(data: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     faces = _filtered(vtkDataSetSurfaceFilter(), data) if is_grid else data
     faces = _filtered(vtkTriangleFilter(), faces) if faces.GetNumberOfStrips() else faces
     points, cells = (faces if faces.GetNumberOfPolys() else data).GetPoints(), faces.GetPolys()
-    return (
-        vtk_to_numpy(points.GetData()),
-        vtk_to_numpy(cells.GetConnectivityArray()),
-        np.diff(vtk_to_numpy(cells.GetOffsetsArray())),
-    )
+    corners, offsets = vtk_to_numpy(cells.GetConnectivityArray()), vtk_to_numpy(cells.GetOffsetsArray())
+    return vtk_to_numpy(points.GetData()), corners, np.diff(offsets)
 
 
 def strings(arrays: Any, name: str | None = None) -> tuple[str, ...]:

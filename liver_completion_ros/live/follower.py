@@ -5,7 +5,7 @@ It reads no clock and starts no thread, so the same calls give the same poses in
 
 from collections import deque
 from dataclasses import dataclass, replace
-from typing import Literal
+from enum import Enum
 
 import numpy as np
 
@@ -13,25 +13,37 @@ from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
 from liver_completion_ros.live.frame_ids import FrameIds
 from liver_completion_ros.live.frames import Frame
-from liver_completion_ros.live.search import Outcome, Search
+from liver_completion_ros.live.search import Search
 from liver_completion_ros.live.settings import TrackingSettings
-from liver_completion_ros.live.tracker import COVERED, Pose, Tracker
+from liver_completion_ros.live.tracker import Pose, Tracker
 from liver_completion_ros.registration.registrar import Registrar
+from liver_completion_ros.registration.verdict import Reason, Verdict
 
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
 LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
-NEAR_THE_LAST_POSE_MM = 40.0
-PROBES = 60
+# Of a minute's searches one would pass by chance. So their leads are added up, in nats, and a pose needs a sum above
+# zero. A refusal counts only so much, and the sum keeps within limits, so that it can recover.
+MOST_AGAINST, MOST_CONFIDENCE = 6.0, 12.0
+
+
+class State(str, Enum):
+    SEARCHING = "searching"
+    TRACKING = "tracking"
+    LOST = "lost"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)
 class Status:
-    state: Literal["searching", "tracking", "lost"]
+    state: State
     reason: str
     stamp_ns: int  # of the newest cloud; 0 before the first
     frozen: bool
     figures: dict[str, float]  # of the newest pose, while tracking
+    code: Reason
 
 
 class Follower:
@@ -39,8 +51,7 @@ class Follower:
 
     def __init__(self, registrar: Registrar, settings: TrackingSettings) -> None:
         self.registrar, self.settings = registrar, settings
-        self._probes = registrar.bundle.field.interior(PROBES)
-        self._searches, self.frame_ids = 0, FrameIds()
+        self.frame_ids = FrameIds()
         self.reset()
 
     def reset(self) -> None:
@@ -50,11 +61,12 @@ class Follower:
         self._offered: tuple[int, Completion] | None = None
         self._search: Search | None = None
         self._tracker: Tracker | None = None
-        self._trusted: Frame | None = None  # the frame of the tracker's last pose; None once time has jumped back
         self._dissent: np.ndarray | None = None  # where the last search put the probes, in the tracked liver's frame
         self._frozen: Pose | None = None
         self._alive_s = self._searched_s = -np.inf
-        self._doubt, self._refusal = "waiting for the first cloud", ""
+        self._doubt: Verdict | None = Verdict(Reason.NO_DATA, "waiting for the first cloud")
+        self._refusal: Verdict | None = None  # of the last search
+        self._confidence, self._has_tracked = 0.0, False
         self._thawed = ""  # why a freeze ended that nobody released; said until the next request
         self._silent = self._replace = False
 
@@ -66,43 +78,42 @@ class Follower:
             self._thawed = thawed
         if self._frames and frame.stamp_ns < self._frames[-1].stamp_ns:
             self._frames.clear()
-            self._offered = self._trusted = None
+            self._offered = None
         self._frames.append(frame)
         self._arrivals_s.append(now_s)
         self._alive_s, self._silent = now_s, False
         if self._tracker is None:
-            self._doubt = "searching for the liver"
+            self._doubt = Verdict(Reason.SEARCHING, "searching for the liver")
         else:
             self._follow(self._tracker)
         if len(frame.points) == 0:
-            self._doubt = "no point is left after cropping"
+            self._doubt = Verdict(Reason.NO_DATA, "no point is left after cropping")
         return self.pose()
 
     def offer(self, stamp_ns: int, completion: Completion) -> None:
         self._offered = stamp_ns, completion
 
     def next_search(self) -> Search | None:
-        """The search that is due, if any. Its outcome goes to `finish`."""
+        """The search that is due, if any. Once it has run, it goes to `finish`."""
         if self._offered is None or not self._frames or self._offered[0] > self._frames[-1].stamp_ns:
             return None
         (stamp_ns, completion), self._offered = self._offered, None
-        checking = not self._doubt and not self._replace
-        if checking and not self._check_is_due():
+        if not self.wants_completion:
             return None
         # A completion only proposes, so a neighbour will do if its own patch was skipped.
         frame = min(reversed(self._frames), key=lambda each: abs(each.stamp_ns - stamp_ns))
         self._searched_s = self._arrivals_s[-1]
-        self._search = Search(self.registrar, self._probes, frame, completion, None if checking else self._searches)
-        self._searches += 1
+        self._search = Search(self.registrar, frame, completion)
         return self._search
 
-    def finish(self, outcome: Outcome, now_s: float) -> Pose | None:
-        """Take in a search's outcome. Returns a pose for the newest frame if that has had none and now can."""
-        if outcome.search is not self._search or now_s - self._arrivals_s[-1] > OLDEST_CLOUD_S:
+    def finish(self, search: Search, now_s: float) -> Pose | None:
+        """Take in a search that has run. Returns a pose for the newest frame if that has had none and now can."""
+        if search is not self._search or search.verdict is None or now_s - self._arrivals_s[-1] > OLDEST_CLOUD_S:
             return None
-        had_pose, self._refusal = self._frozen is not None or not self._doubt, outcome.reason
-        if outcome.tracker is not None:
-            self._consider(outcome.tracker, outcome.search.frame)
+        had_pose = self._frozen is not None or not self._doubt
+        self._weigh(search.verdict)
+        if search.tracker is not None and not self._refusal:
+            self._consider(search.tracker, search.frame)
         if had_pose or self._doubt:
             return None
         self._alive_s, self._silent = now_s, False
@@ -113,7 +124,7 @@ class Follower:
 
     def freeze(self) -> bool:
         """Hold the present pose whatever later frames show. False if there is none."""
-        if self.status.state != "tracking":
+        if self.status.state is not State.TRACKING:
             return False
         self._frozen, self._thawed = self.pose(), ""
         return True
@@ -144,71 +155,69 @@ class Follower:
     def _plain_status(self) -> Status:
         stamp_ns, frozen = self._frames[-1].stamp_ns if self._frames else 0, self._frozen is not None
         doubt = self._doubt
-        if doubt and self._refusal and self._refusal != doubt:
-            doubt += f"; the last search was refused: {self._refusal}"
-        if self._tracker is None or self._silent or (doubt and not frozen):
-            reason = "; ".join(filter(None, ["no clouds are arriving" * self._silent, doubt]))
-            return Status("searching" if self._tracker is None else "lost", reason, stamp_ns, frozen, {})
-        if frozen:
+        if doubt and self._refusal:
+            code = doubt.code if doubt.code is Reason.NO_DATA else self._refusal.code
+            doubt = Verdict(code, f"{doubt.reason}; the last search was refused: {self._refusal.reason}")
+        if self._silent:
+            doubt = Verdict(Reason.NO_DATA, "no clouds are arriving" + (f"; {doubt.reason}" if doubt else ""))
+        if frozen and not self._silent:
             reason = "the pose is frozen and is not checked against the camera"
-            return Status(
-                "tracking", f"{reason}; unfrozen it would be lost: {doubt}" if doubt else reason, stamp_ns, True, {}
-            )
-        return Status("tracking", "following the liver", stamp_ns, False, self._tracker.figures())
+            reason += f"; unfrozen it would be lost: {doubt.reason}" if doubt else ""
+            return Status(State.TRACKING, reason, stamp_ns, True, {}, Reason.FROZEN)
+        if doubt:
+            state = State.LOST if self._has_tracked else State.SEARCHING
+            return Status(state, doubt.reason, stamp_ns, frozen, {}, doubt.code)
+        assert self._tracker is not None
+        return Status(State.TRACKING, "following the liver", stamp_ns, False, self._tracker.pose.figures, Reason.OK)
 
     def pose(self) -> Pose | None:
         """For the newest frame."""
-        stamp_ns = self._frames[-1].stamp_ns
-        if self._frozen is not None:
-            return replace(self._frozen, stamp_ns=stamp_ns)
-        return None if self._tracker is None or self._doubt else self._tracker.pose(stamp_ns)
+        pose = self._frozen or (None if self._tracker is None or self._doubt else self._tracker.pose)
+        return pose and replace(pose, stamp_ns=self._frames[-1].stamp_ns)
 
-    def _follow(self, tracker: Tracker, T_start: np.ndarray | None = None) -> None:
-        was_tracking = not self._doubt
-        self._doubt = self._catch_up(tracker, self._trusted, T_start)
-        if not self._doubt:
-            self._trusted = self._frames[-1]
-        elif was_tracking:  # what earlier searches and completions said was about another scene
-            self._refusal, self._offered, self._dissent = "", None, None
+    def _follow(self, tracker: Tracker) -> None:
+        was_tracking, self._doubt = not self._doubt, tracker.follow(self._frames[-1], self.settings)
+        if self._doubt and was_tracking:  # what earlier searches and completions said was about another scene
+            self._refusal = self._offered = self._dissent = None
 
-    def _catch_up(self, tracker: Tracker, since: Frame | None, T_start: np.ndarray | None = None) -> str:
-        """Bring a tracker from the frame `since` to the newest."""
-        newest = self._frames[-1]
-        elapsed_s = (
-            np.inf if since is None or since.stamp_ns >= newest.stamp_ns else (newest.stamp_ns - since.stamp_ns) / 1e9
-        )
-        return tracker.follow(newest, elapsed_s, self.settings, self.registrar.options.max_error_bound_mm, T_start)
+    def _weigh(self, verdict: Verdict) -> None:
+        """Adds a search to what the earlier ones said, and drops a pose that they keep refusing."""
+        is_accepted, tracked = verdict.code is Reason.OK, None if self._doubt else self._tracker
+        # A view that has shrunk since the registration cannot speak against it.
+        has_shrunk = tracked and tracked.pose.figures["visible_share"] <= 0.8
+        if is_accepted or not (verdict.code is Reason.WIDE_BOUND or has_shrunk):
+            total = self._confidence + max(verdict.lead, -MOST_AGAINST)
+            self._confidence = float(np.clip(total, -MOST_CONFIDENCE, MOST_CONFIDENCE))
+        self._refusal = None if is_accepted else verdict
+        if self._confidence <= 0 and is_accepted:
+            self._refusal = Verdict(Reason.UNCONFIRMED, "it only just passes, after others that did not")
+        if self._confidence <= 0 and tracked:
+            self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
 
     def _consider(self, found: Tracker, frame: Frame) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
-        newest, known = self._frames[-1], None if self._replace else self._tracker
-        if frame is not newest and (doubt := self._catch_up(found, frame)):
-            self._refusal = f"the scene changed during the search: {doubt}"
-        elif known is not None and self._may_lie_on(known, found):
-            # A deformable model can be bent to fit a drape, so only the shape that is already known may claim it.
-            self._refusal = COVERED
-            if self._doubt:
-                self._follow(known, found.last.T_scan_preop)
-        elif known is None or self._doubt or self._overrules(known, found):
-            found.is_a_refit = known is not None and not self._doubt
-            self._tracker, self._trusted, self._dissent = found, newest, None
-            self._doubt, self._replace = "", False
+        known = None if self._replace else self._tracker
+        if frame is not self._frames[-1] and (doubt := found.follow(self._frames[-1], self.settings)):
+            self._refusal = Verdict(doubt.code, f"the scene changed during the search: {doubt.reason}")
+        elif known is None or self._doubt:
+            self._adopt(found, None)
+        elif known.agrees_with(found):
+            self._dissent = None
+            # Searches of one scene differ by a few mm, so a tracked pose gives way only for a reason.
+            if known.shape_has_changed or found.reference.area_mm2 > 1.25 * known.reference.area_mm2:
+                found.take_over_from(known)
+                self._adopt(found, None)
+        else:
+            # Over thousands of searches some are wrong. It takes two in a row that agree with each other.
+            earlier, self._dissent = self._dissent, apply(invert(known.pose.T_scan_preop), found.pose.probes)
+            apart_mm = mean_distance(known.pose.probes, found.pose.probes)
+            if earlier is not None and mean_distance(earlier, self._dissent) < apart_mm / 2:
+                self._adopt(found, Verdict(Reason.MOVED, f"two searches found the liver {apart_mm:.0f} mm away"))
 
-    def _may_lie_on(self, known: Tracker, found: Tracker) -> bool:
-        return mean_distance(known.probes, found.probes) < NEAR_THE_LAST_POSE_MM and known.is_covered(self._frames[-1])
-
-    def _overrules(self, known: Tracker, found: Tracker) -> bool:
-        """Searches of one scene differ by a few mm, so a tracked pose gives way only for a reason."""
-        earlier, self._dissent = self._dissent, None
-        if known.agrees_with(found):
-            return known.shape_has_changed or found.last.sight.seen_mm2 > 1.25 * known.last.sight.seen_mm2
-        # Over thousands of searches some are wrong. It takes two in a row that agree with each other.
-        self._dissent = apply(invert(known.last.T_scan_preop), found.probes)
-        return (
-            earlier is not None
-            and mean_distance(earlier, self._dissent) < mean_distance(known.probes, found.probes) / 2
-        )
+    def _adopt(self, found: Tracker, doubt: Verdict | None) -> None:
+        """A `doubt` takes the state through `lost` until the next frame, so that no jump is silent."""
+        self._tracker, self._dissent, self._doubt, self._replace, self._has_tracked = found, None, doubt, False, True
 
     def _check_is_due(self) -> bool:
-        urgent = self._dissent is not None or (self._tracker is not None and self._tracker.shape_has_changed)
+        urgent = self._refusal or self._dissent is not None or (self._tracker and self._tracker.shape_has_changed)
         return self._arrivals_s[-1] - self._searched_s >= self.settings.check_period_s / (4 if urgent else 1)

@@ -9,7 +9,7 @@ from liver_completion_ros.geometry.cropping import remove_outliers, select_pixel
 from liver_completion_ros.geometry.transforms import apply, rigid
 from liver_completion_ros.live.settings import CropSettings
 
-# No depth camera in a theatre measures this far, and every one measures beyond this many millimetres.
+# No depth camera in an operating room measures this far, and every one measures beyond this many millimetres.
 IMPLAUSIBLE_RANGE_M = 20.0
 
 
@@ -41,24 +41,20 @@ def crop_frame(
     image = _as_image(xyz_m)
     T = np.eye(4) if T_fixed_camera is None else T_fixed_camera
     viewpoint_m = np.array(settings.viewpoint_m, float)
-    pixels, valid, in_range, in_box = select_pixels(
-        image,
-        _as_mask(mask, image.shape[:2]),
-        viewpoint_m,
-        float(settings.min_range_m),
-        float(settings.max_range_m),
-        rigid(T[:3, :3], T[:3, 3] / 1000),
-        np.array(settings.box_min_m, float),
-        np.array(settings.box_max_m, float),
-    )
+    kept, ranges_m = _as_mask(mask, image.shape[:2]), (float(settings.min_range_m), float(settings.max_range_m))
+    box = rigid(T[:3, :3], T[:3, 3] / 1000), *np.array([settings.box_min_m, settings.box_max_m], float)
+    pixels, valid, in_range, in_box = select_pixels(image, kept, viewpoint_m, *ranges_m, *box)
     rows, columns = np.divmod(thin(pixels, settings.max_points), max(image.shape[1], 1))
     viewpoint = apply(T, 1000 * viewpoint_m)
-    points = remove_outliers(
-        apply(T, 1000 * image[rows, columns].astype(float)), viewpoint, settings.outlier_neighbours
-    )
-    return Crop(
-        points, viewpoint, "" if len(points) else _why_empty(image, valid, in_range, in_box, len(pixels)), valid
-    )
+    points = apply(T, 1000 * image[rows, columns].astype(float))
+    points = remove_outliers(points, viewpoint, settings.outlier_neighbours)
+    problem = "" if len(points) else _why_empty(image, valid, in_range, in_box, len(pixels))
+    return Crop(points, viewpoint, problem, valid)
+
+
+def warm_up() -> None:
+    """Compiles or loads the kernels, so that the first frame does not wait."""
+    crop_frame(np.random.default_rng(0).uniform(0.3, 0.31, (100, 3)), CropSettings())
 
 
 def _as_image(xyz_m: np.ndarray) -> np.ndarray:

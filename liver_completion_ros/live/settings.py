@@ -8,22 +8,22 @@ import numpy as np
 from liver_completion_ros.errors import InputError
 
 
-def setting(default: Any, description: str, limits: tuple[float, float] | None = None) -> Any:
+def setting(default: Any, description: str, limits: tuple[float, float] | None = None, choices: tuple = ()) -> Any:
     """A dataclass field. Numbers, and each number of a vector, must lie within `limits`."""
-    return field(default=default, metadata={"description": description, "range": limits})
+    return field(default=default, metadata={"description": description, "range": limits, "choices": choices})
 
 
 @dataclass(frozen=True)
 class Checked:
     def __post_init__(self) -> None:
         for declared in fields(self):
-            if declared.metadata["range"] is None:
-                continue
-            value, (low, high) = getattr(self, declared.name), declared.metadata["range"]
+            value, limits, choices = getattr(self, declared.name), *map(declared.metadata.get, ("range", "choices"))
+            if choices and value not in choices:
+                raise InputError(f"{declared.name} must be one of {', '.join(choices)}, not {value!r}")
             if np.size(value) != (size := len(declared.default) if isinstance(declared.default, tuple) else 1):
                 raise InputError(f"{declared.name} takes {size} number(s), not {value}")
-            if not all(low <= number <= high for number in np.ravel(value)):
-                raise InputError(f"{declared.name} must lie between {low:g} and {high:g}, not {value}")
+            if limits and not all(limits[0] <= number <= limits[1] for number in np.ravel(value)):
+                raise InputError(f"{declared.name} must lie between {limits[0]:g} and {limits[1]:g}, not {value}")
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,10 @@ class TrackingSettings(Checked):
         0.3, "Tracking is lost when less than this share of the surface seen at registration is in view.", (0.05, 1.0)
     )
     max_see_through_share: float = setting(
-        0.05,
-        "Tracking is lost when the camera sees through this much more of the model than at registration.",
-        (0.01, 0.5),
+        0.05, "Tracking is lost when the camera sees through this share of the registered surface.", (0.01, 0.5)
     )
     max_misfit_mm: float = setting(
-        2.0, "Tracking is lost when the surface departs this far, beyond noise, from its registered shape.", (0.5, 10.0)
+        2.0, "Tracking is lost when the surface departs this far, beyond noise, from its fitted shape.", (0.5, 10.0)
     )
 
 

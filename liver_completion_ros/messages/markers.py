@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle
+from itertools import chain, cycle
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import rigid
 from liver_completion_ros.messages.cdr import MM_PER_M, NS_PER_S, Header, Writer
 from liver_completion_ros.messages.poses import write_pose
+from liver_completion_ros.patient.anatomy import Anatomy
 
 _TEXT, _TRIANGLE_LIST = 9, 11
 _ADD, _DELETE, _DELETE_ALL = 0, 2, 3
@@ -42,16 +43,19 @@ NO_ANATOMY = (Marker("", action=_DELETE_ALL),)
 
 
 def completion_marker(mesh: Surface) -> Marker:
-    return _surface_marker("completion", coarse(mesh), _COMPLETION)
+    return _surface_marker("completion", simplify(mesh, MAX_TRIANGLES), _COMPLETION)
 
 
-def anatomy_markers(
-    liver: Surface, structures: dict[str, Surface], move: Callable[[np.ndarray], np.ndarray]
-) -> list[Marker]:
-    """The deformed liver, and the pre-operative structures moved with it. Pass large structures through `coarse`."""
-    return [_surface_marker("liver", coarse(liver), _LIVER)] + [
-        _surface_marker(f"structures/{name}", surface.with_vertices(move(surface.vertices)), colour)
-        for (name, surface), colour in zip(structures.items(), cycle(_STRUCTURES))
+def coarse_anatomy(anatomy: Anatomy) -> dict[str, Surface]:
+    structures = {f"structures/{name}": surface for name, surface in anatomy.structures.items()}
+    return {name: simplify(surface, MAX_TRIANGLES) for name, surface in {"liver": anatomy.liver, **structures}.items()}
+
+
+def anatomy_markers(surfaces: dict[str, Surface], move: Callable[[np.ndarray], np.ndarray]) -> list[Marker]:
+    """Of a `coarse_anatomy`, deformed by `move`."""
+    return [
+        _surface_marker(name, surface.with_vertices(move(surface.vertices)), colour)
+        for (name, surface), colour in zip(surfaces.items(), chain([_LIVER], cycle(_STRUCTURES)), strict=False)
     ]
 
 
@@ -68,11 +72,6 @@ def marker_array_bytes(header: Header, markers: Sequence[Marker], lifetime_s: fl
     for marker in markers:
         _write_marker(writer, header, marker, lifetime_s)
     return writer.finish()
-
-
-def coarse(surface: Surface, max_triangles: int = MAX_TRIANGLES) -> Surface:
-    """Small enough to send."""
-    return simplify(surface, max_triangles)
 
 
 def _surface_marker(namespace: str, surface: Surface, colour: Colour) -> Marker:

@@ -1,1 +1,1 @@
-"""The two ROS 2 nodes: the only importers of ROS."""
+"""The two ROS 2 nodes."""

@@ -1,6 +1,6 @@
 """What the two nodes share: the lifecycle, the bundle, the heartbeat and /diagnostics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from liver_completion_ros.nodes.parameters import Parameters
 from liver_completion_ros.nodes.settings import Setup
 from liver_completion_ros.nodes.worker import Worker
 from liver_completion_ros.patient.bundle import Bundle, load_bundle
+from liver_completion_ros.registration.settings import usable_calibration
 
 HEARTBEAT_S = 0.1
 DIAGNOSTICS_PERIOD_S = 1.0
@@ -44,27 +45,12 @@ class LiverNode(LifecycleNode):
                 service.callback = partial(self._change_state, service.callback)
 
     # What each node fills in.
-
-    def load(self, bundle: Bundle) -> None:
-        raise NotImplementedError
-
-    def unload(self) -> None:
-        raise NotImplementedError
-
-    def start(self) -> None:
-        """Call `listen`, for the main input first."""
-        raise NotImplementedError
-
-    def stop(self) -> None:
-        raise NotImplementedError
-
-    def beat(self) -> None:
-        """Called at each heartbeat, active or not."""
-        raise NotImplementedError
-
-    def describe(self) -> tuple[bytes, str, dict[str, object]]:
-        """The level, the message and the node's own values for /diagnostics, while it is active."""
-        raise NotImplementedError
+    load: Callable[[Bundle], None]
+    unload: Callable[[], None]
+    start: Callable[[], None]  # calls `listen`, for the main input first
+    stop: Callable[[], None]
+    beat: Callable[[], None]  # at each heartbeat, active or not
+    describe: Callable[[], tuple[bytes, str, dict[str, object]]]  # the level, message and values for /diagnostics
 
     @property
     def active(self) -> bool:
@@ -72,6 +58,10 @@ class LiverNode(LifecycleNode):
 
     def listen(self, message_type: type, topic: str, callback: Callable[[Any], None]) -> None:
         self._inputs.append(Input(self, message_type, topic, callback))
+
+    def status_message(self, level: bytes, message: str, values: Mapping[str, object]) -> DiagnosticStatus:
+        about = {"name": self.get_fully_qualified_name(), "hardware_id": self.bundle_id}
+        return DiagnosticStatus(level=level, message=message, values=key_values(values), **about)
 
     def autostart(self) -> None:
         """Raises what went wrong, which a lifecycle transition would keep to itself."""
@@ -153,14 +143,7 @@ class LiverNode(LifecycleNode):
             self.get_logger().error(message, throttle_duration_sec=30.0)
         elif self.active and (trouble := self.health.trouble(self._inputs[0].why_silent)):
             level, message = max(level, DiagnosticStatus.WARN), trouble
-        status = DiagnosticStatus(
-            level=level,
-            name=self.get_fully_qualified_name(),
-            message=message,
-            hardware_id=self.bundle_id,
-            values=key_values(values | self.health.figures()),
-        )
-        array = DiagnosticArray(status=[status])
+        array = DiagnosticArray(status=[self.status_message(level, message, values | self.health.figures())])
         array.header.stamp = self.get_clock().now().to_msg()
         self._diagnostics.publish(array)
 
@@ -169,9 +152,5 @@ def _usable_bundle(setup: Setup) -> Bundle:
     if not setup.patient:
         raise InputError("the parameter `patient` is not set: add --ros-args -p patient:=BUNDLE")
     bundle = load_bundle(Path(setup.patient).expanduser())
-    if not bundle.validation["passed"] and not setup.allow_unvalidated:
-        raise InputError(
-            f"{setup.patient}: the bundle failed its own validation ({bundle.validation['reason']});"
-            " for a test without a patient, set allow_unvalidated:=true"
-        )
+    usable_calibration(bundle, setup.allow_unvalidated)
     return bundle

@@ -10,10 +10,9 @@ from visualization_msgs.msg import Marker
 from liver_completion_ros.completion.completer import Completer
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion
-from liver_completion_ros.live.frames import Crop, crop_frame
-from liver_completion_ros.live.proposal import propose
+from liver_completion_ros.live.follower import State
+from liver_completion_ros.live.frames import Crop, crop_frame, warm_up
 from liver_completion_ros.live.settings import CropSettings, ProposalSettings
-from liver_completion_ros.live.warm_up import warm_up
 from liver_completion_ros.messages import handover, markers
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.nodes.base import LiverNode
@@ -21,6 +20,8 @@ from liver_completion_ros.nodes.health import read_values
 from liver_completion_ros.nodes.intake import Capture, Intake
 from liver_completion_ros.nodes.settings import CompletionSettings, CompletionSetup
 from liver_completion_ros.patient.bundle import Bundle
+from liver_completion_ros.pipeline import propose
+from liver_completion_ros.segmentation.candidates import Segments
 
 _STATUS_HOLDS_S = 1.0
 _MESH_GRACE_S = 2.0  # A mesh lives this long past the time when the next one is due.
@@ -87,7 +88,7 @@ class CompletionNode(LiverNode):
 
     @property
     def _is_lost(self) -> bool:
-        return self._status.get("state") == "lost"
+        return self._status.get("state") == State.LOST
 
     def _complete_if_due(self) -> None:
         if self._newest is None or not self.worker.idle:
@@ -115,9 +116,8 @@ class CompletionNode(LiverNode):
 
     def _publish_completion(self, header: Header, result: tuple[Completion, markers.Marker | None]) -> None:
         completion, mesh = result
-        self._completions.publish(
-            handover.completion_bytes(header, completion.points, completion.preop_points, self.bundle_id)
-        )
+        message = handover.completion_bytes(header, completion.points, completion.preop_points, self.bundle_id)
+        self._completions.publish(message)
         took_s = time.monotonic() - self._completed_s
         self._figures["completion_s"] = took_s
         if mesh is not None and self._newest is not None and not self._is_lost:
@@ -133,7 +133,7 @@ class CompletionNode(LiverNode):
 
 
 def _complete(completer: Completer, crop: Crop, mesh: bool) -> tuple[Completion, markers.Marker | None]:
-    completion = propose(completer, crop.points, crop.viewpoint, mesh)
+    completion = propose(completer, Segments(crop.points, crop.viewpoint), mesh)
     if completion.mesh is None or len(completion.mesh.faces) == 0:
         return completion, None
     return completion, markers.completion_marker(completion.mesh)

@@ -12,9 +12,8 @@ from liver_completion_ros.live.tracker import Pose
 from liver_completion_ros.messages import markers
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.patient.anatomy import Anatomy
-from liver_completion_ros.registration.estimate import Estimate
 
-# The anatomy is drawn in the liver's frame, so tf moves it. It is sent again only to keep it from expiring.
+# The anatomy is drawn in the liver's frame, so tf moves it. Only its deformation waits for the next message.
 _REFRESH_S = 0.5
 _COLOURS: dict[str, markers.Colour] = {
     "tracking": (0.3, 1, 0.3, 1),
@@ -27,26 +26,18 @@ class Display:
     def __init__(self, node: Node) -> None:
         self._anatomy = node.create_publisher(MarkerArray, "liver/anatomy", 1)
         self._text = node.create_publisher(Marker, "liver/status_text", 1)
-        self._drawn: tuple[Estimate, list[markers.Marker]] | None = None
         self._shown_s: float | None = None
         self._camera: tuple[Header, np.ndarray] | None = None
 
     def load(self, anatomy: Anatomy, liver_frame: str) -> None:
-        self._structures = {name: markers.coarse(surface) for name, surface in anatomy.structures.items()}
-        self._liver_frame = liver_frame
+        self._surfaces, self._liver_frame = markers.coarse_anatomy(anatomy), liver_frame
 
     def show_anatomy(self, pose: Pose, timeout_s: float) -> None:
-        now_s, estimate = time.monotonic(), pose.estimate
-        if self._anatomy.get_subscription_count() == 0:
-            return
-        if self._drawn is None or self._drawn[0] is not estimate:
-            move = estimate.at(np.eye(4)).move
-            self._drawn = estimate, markers.anatomy_markers(estimate.shape, self._structures, move)
-        elif self._shown_s is not None and now_s - self._shown_s < _REFRESH_S:
-            return
-        self._shown_s = now_s
-        header = Header(pose.stamp_ns, self._liver_frame)
-        self._anatomy.publish(markers.marker_array_bytes(header, self._drawn[1], _REFRESH_S + timeout_s))
+        is_due = self._shown_s is None or time.monotonic() - self._shown_s >= _REFRESH_S
+        if is_due and self._anatomy.get_subscription_count():
+            self._shown_s, header = time.monotonic(), Header(pose.stamp_ns, self._liver_frame)
+            shown = markers.anatomy_markers(self._surfaces, pose.estimate.deform)
+            self._anatomy.publish(markers.marker_array_bytes(header, shown, _REFRESH_S + timeout_s))
 
     def place_status(self, header: Header, viewpoint: np.ndarray) -> None:
         self._camera = header, viewpoint

@@ -5,7 +5,6 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from diagnostic_msgs.msg import DiagnosticStatus, KeyValue
 from rclpy.node import Node
@@ -18,18 +17,13 @@ SILENCE_S = 1.5
 _MOST_REMEMBERED = 512
 
 
-class _Output(NamedTuple):
-    at_s: float
-    latency_ms: float
-
-
 class Health:
     """Ages and rates are on the steady clock, so that they go on while simulated time stands still."""
 
     def __init__(self, node: Node) -> None:
         self._node = node
         self._arrivals: deque[float] = deque(maxlen=_MOST_REMEMBERED)
-        self._outputs: deque[_Output] = deque(maxlen=_MOST_REMEMBERED)
+        self._outputs: deque[tuple[float, float]] = deque(maxlen=_MOST_REMEMBERED)  # when, and how many ms late
         self._stamp_ns = 0
         self._gaps_ns: deque[int] = deque(maxlen=30)
         self._dropped = self._missed = 0
@@ -48,7 +42,7 @@ class Health:
             self._missed += max(0, round(gap_ns / statistics.median_low(self._gaps_ns)) - 1)
 
     def note_output(self, stamp_ns: int) -> None:
-        self._outputs.append(_Output(time.monotonic(), (self._node.get_clock().now().nanoseconds - stamp_ns) / 1e6))
+        self._outputs.append((time.monotonic(), (self._node.get_clock().now().nanoseconds - stamp_ns) / 1e6))
 
     def note_drop(self, cause: str) -> None:
         self._dropped += 1
@@ -70,7 +64,7 @@ class Health:
 
     def figures(self) -> dict[str, object]:
         since_s = time.monotonic() - WINDOW_S
-        latencies_ms = [output.latency_ms for output in self._outputs if output.at_s > since_s]
+        latencies_ms = [late_ms for at_s, late_ms in self._outputs if at_s > since_s]
         return {
             "input_rate_hz": sum(at_s > since_s for at_s in self._arrivals) / WINDOW_S,
             "output_rate_hz": len(latencies_ms) / WINDOW_S,

@@ -33,16 +33,11 @@ class Input:
             )
         if sent:
             return f"{name} carries {', '.join(sorted(sent))}, not {kind}"
-        others = [
-            topic
-            for topic, types in self._node.get_topic_names_and_types()
-            if any(each.endswith(f"/{kind}") for each in types)
-            and "/liver/" not in topic
-            and self._node.count_publishers(topic)
-        ]
-        return f"no publisher on {name}: check the topic's name, the namespace and ROS_DOMAIN_ID" + (
-            f" (clouds are published on {', '.join(others)})" if others else ""
-        )
+        graph = self._node.get_topic_names_and_types()
+        topics = [topic for topic, types in graph if any(each.endswith(f"/{kind}") for each in types)]
+        others = [topic for topic in topics if "/liver/" not in topic and self._node.count_publishers(topic)]
+        hint = f" (clouds are published on {', '.join(others)})" if others else ""
+        return f"no publisher on {name}: check the topic's name, the namespace and ROS_DOMAIN_ID{hint}"
 
     def close(self) -> None:
         self._node.destroy_subscription(self._subscription)

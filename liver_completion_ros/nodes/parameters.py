@@ -54,9 +54,8 @@ def _declare(node: Node, declared: Field) -> Any:
 
 def _descriptor(declared: Field) -> ParameterDescriptor:
     # Dynamic, because people type 1 for 1.0. `_typed` checks the type instead.
-    descriptor = ParameterDescriptor(
-        description=declared.metadata["description"], dynamic_typing=isinstance(declared.default, float | tuple)
-    )
+    is_dynamic = isinstance(declared.default, float | tuple)
+    descriptor = ParameterDescriptor(description=declared.metadata["description"], dynamic_typing=is_dynamic)
     if choices := declared.metadata.get("choices"):
         descriptor.additional_constraints = f"one of: {', '.join(choices)}"
     if limits := declared.metadata.get("range"):

@@ -1,7 +1,7 @@
 """Follows the liver through the patches, and publishes a pose for each one that can be trusted."""
 
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 
 from diagnostic_msgs.msg import DiagnosticStatus
@@ -12,23 +12,27 @@ from tf2_msgs.msg import TFMessage
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion
-from liver_completion_ros.live.follower import Follower, Status
+from liver_completion_ros.live.follower import Follower, State, Status
 from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.memory import release_free_pages
-from liver_completion_ros.live.search import Outcome, Search
+from liver_completion_ros.live.search import Search
 from liver_completion_ros.live.settings import TrackingSettings
 from liver_completion_ros.live.tracker import Pose
-from liver_completion_ros.live.warm_up import warm_up
 from liver_completion_ros.messages import handover, poses
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
 from liver_completion_ros.nodes.base import LiverNode
 from liver_completion_ros.nodes.display import Display
-from liver_completion_ros.nodes.health import key_values
 from liver_completion_ros.nodes.settings import RegistrationSettings, RegistrationSetup
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
+from liver_completion_ros.registration.registrar import Registrar
+from liver_completion_ros.registration.settings import RegistrationOptions
+from liver_completion_ros.registration.verdict import Reason
 
-_LEVELS = {"tracking": DiagnosticStatus.OK, "searching": DiagnosticStatus.WARN, "lost": DiagnosticStatus.ERROR}
+_LEVELS = {
+    State.TRACKING: DiagnosticStatus.OK,
+    State.SEARCHING: DiagnosticStatus.WARN,
+    State.LOST: DiagnosticStatus.ERROR,
+}
 _NOT_ACTIVE = "registration_node is not active"
 _OTHER_BUNDLE = "completion_node has a different bundle: start both nodes with the same `patient`"
 
@@ -48,7 +52,6 @@ class RegistrationNode(LiverNode):
     def load(self, bundle: Bundle) -> None:
         self._follower = Follower(Registrar(bundle, self._options()), self.settings[TrackingSettings])
         self._display.load(bundle.anatomy, self.settings[RegistrationSetup].liver_frame)
-        warm_up()
         self._follower.registrar.warm_up()
 
     def unload(self) -> None:
@@ -76,7 +79,8 @@ class RegistrationNode(LiverNode):
 
     def _options(self) -> RegistrationOptions:
         setup, settings = self.settings[RegistrationSetup], self.settings[RegistrationSettings]
-        return RegistrationOptions(setup.method, setup.solver, settings.max_error_bound_mm, settings.deadline_s)
+        chosen = asdict(settings) | {"allow_unvalidated": setup.allow_unvalidated}
+        return RegistrationOptions(setup.method, setup.solver, **chosen)
 
     def _on_patch(self, cloud: PointCloud2) -> None:
         header = Header.of(cloud)
@@ -94,8 +98,8 @@ class RegistrationNode(LiverNode):
         self._follower.offer(header.stamp_ns, Completion(*handover.read_completion(cloud)))
         self._publish(None)
 
-    def _on_outcome(self, outcome: Outcome) -> None:
-        self._publish(self._follower.finish(outcome, time.monotonic()))
+    def _on_search(self, search: Search) -> None:
+        self._publish(self._follower.finish(search, time.monotonic()))
 
     def _check_sender(self, cloud: PointCloud2, header: Header) -> None:
         if handover.is_from_another_bundle(cloud, self.bundle_id):
@@ -116,17 +120,18 @@ class RegistrationNode(LiverNode):
             self.health.note_output(pose.stamp_ns)
             self._display.show_anatomy(pose, self._follower.timeout_s)
         if self.worker.idle and (search := self._follower.next_search()):
-            self.worker.start(partial(_search, search), self._on_outcome)
+            self.worker.start(partial(_search, search), self._on_search)
 
     def _status(self) -> Status:
         if not self.active:
-            return Status("lost", _NOT_ACTIVE, 0, False, {})
-        return replace(self._follower.status, reason=self._refusal) if self._refusal else self._follower.status
+            return Status(State.LOST, _NOT_ACTIVE, 0, False, {}, Reason.INACTIVE)
+        status = self._follower.status
+        return replace(status, reason=self._refusal, code=Reason.NO_DATA) if self._refusal else status
 
     def _announce(self, always: bool = False) -> None:
         """A change of state does not wait for the heartbeat."""
         status = self._status()
-        wants_completion = status.state != "tracking" or self._follower.wants_completion
+        wants_completion = status.state is not State.TRACKING or self._follower.wants_completion
         summary = status.state, status.frozen, wants_completion
         if summary == self._announced and not always:
             return
@@ -134,33 +139,20 @@ class RegistrationNode(LiverNode):
         values = {
             "state": status.state,
             "reason": status.reason,
+            "reason_code": status.code,
             "stamp": "{}.{:09d}".format(*divmod(status.stamp_ns, NS_PER_S)),
             "frozen": status.frozen,
             "wants_completion": wants_completion,
         }
-        self._statuses.publish(
-            DiagnosticStatus(
-                level=_level(status),
-                name=self.get_fully_qualified_name(),
-                message=f"{status.state}: {status.reason}",
-                hardware_id=self.bundle_id,
-                values=key_values(values | status.figures),
-            )
-        )
+        message = f"{status.state}: {status.reason}"
+        self._statuses.publish(self.status_message(_level(status), message, values | status.figures))
         self._display.show_status(status)
 
     def _serve(self, request: str, _: Trigger.Request, reply: Trigger.Response) -> Trigger.Response:
         if not self.active:
             reply.message = _NOT_ACTIVE
             return reply
-        follower = self._follower
-        actions = {
-            "register": follower.register_again,
-            "freeze": follower.freeze,
-            "release": follower.release,
-            "reset": follower.reset,
-        }
-        actions[request]()
+        getattr(self._follower, "register_again" if request == "register" else request)()
         self._announce()
         status = self._status()
         reply.success = request != "freeze" or status.frozen
@@ -168,10 +160,10 @@ class RegistrationNode(LiverNode):
         return reply
 
 
-def _search(search: Search) -> Outcome:
-    outcome = search.run()
+def _search(search: Search) -> Search:
+    search.run()
     release_free_pages()
-    return outcome
+    return search
 
 
 def _level(status: Status) -> bytes:

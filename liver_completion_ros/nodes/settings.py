@@ -1,45 +1,33 @@
 """The nodes' own settings. With those in live/settings.py, they are all the ROS parameters."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.live.settings import Checked, setting
 from liver_completion_ros.messages.poses import LIVER_FRAME
-from liver_completion_ros.registration.registrar import METHODS, SOLVERS, RegistrationOptions
-
-
-def choice(description: str, *choices: str) -> Any:
-    """The first choice is the default."""
-    return field(default=choices[0], metadata={"description": description, "choices": choices})
+from liver_completion_ros.registration.settings import METHODS, SOLVERS, RegistrationOptions
 
 
 @dataclass(frozen=True)
-class Setup:
+class Setup(Checked):
     """What a node reads when it is configured. Changing it takes a clean-up."""
 
     patient: str = setting("", "The path of the patient's bundle. Required.")
     allow_unvalidated: bool = setting(False, "Use a bundle that failed its own validation. Never for a patient.")
     autostart: bool = setting(True, "Configure and activate at start, without a lifecycle manager.")
 
-    def __post_init__(self) -> None:
-        for declared in fields(self):
-            value, choices = getattr(self, declared.name), declared.metadata.get("choices")
-            if choices and value not in choices:
-                raise InputError(f"{declared.name} must be one of {', '.join(choices)}, not {value!r}")
-
 
 @dataclass(frozen=True)
 class CompletionSetup(Setup):
-    device: str = choice("Where the network runs.", "auto", "cpu", "cuda")
+    device: str = setting("auto", "Where the network runs.", choices=("auto", "cpu", "cuda"))
     fixed_frame: str = setting("", "Move each cloud into this tf frame, at its stamp. For a camera that moves.")
     use_mask: bool = setting(False, "Keep only the pixels that are not zero in the image on `mask`.")
 
 
 @dataclass(frozen=True)
 class RegistrationSetup(Setup):
-    method: str = choice("How to register.", *METHODS)
-    solver: str = choice("Which Go-ICP to use.", *SOLVERS)
+    method: str = setting("best", "How to register.", choices=METHODS)
+    solver: str = setting("builtin", "Which Go-ICP to use.", choices=SOLVERS)
     liver_frame: str = setting(LIVER_FRAME, "The tf frame of the pre-operative liver. Each instance needs its own.")
 
     def __post_init__(self) -> None:

@@ -19,10 +19,11 @@ from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 
 FORMAT = "liver_completion_ros bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_UNPACKED_BYTES = 2 << 30
 
 _MANIFEST, _ARRAYS, _CHECKSUMS = "manifest.json", "arrays.safetensors", "SHA256SUMS"
+_PLAIN = "version", "settings", "calibration", "validation"  # what the manifest holds as it is
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +33,14 @@ class Bundle:
     field: DistanceField
     weights: dict[str, np.ndarray]  # the completion network's
     prior: dict[str, np.ndarray]  # the deformation modes
-    calibration: dict[str, Any]  # the verdict's thresholds
+    calibration: dict[str, Any]  # the verdict's threshold, the bounds' scale, and the settings that they hold for
     validation: dict[str, Any]  # how it did on held-out simulations
+    version: int = FORMAT_VERSION
+
+    @property
+    def needs_upgrade(self) -> bool:
+        """Format 1 holds the same, but its calibration is for another verdict."""
+        return self.version < FORMAT_VERSION
 
     @cached_property
     def id(self) -> str:
@@ -102,16 +109,9 @@ def _checksums(members: dict[str, bytes]) -> bytes:
 
 def _pack(bundle: Bundle) -> dict[str, bytes]:
     anatomy = bundle.anatomy
-    manifest = {
-        "format": FORMAT,
-        "version": FORMAT_VERSION,
-        "structures": list(anatomy.structures),
-        "landmarks": anatomy.landmarks.names,
-        "field_spacing_mm": float(bundle.field.spacing_mm),
-        "settings": bundle.settings,
-        "calibration": bundle.calibration,
-        "validation": bundle.validation,
-    }
+    manifest: dict[str, Any] = {"format": FORMAT, "version": bundle.version, "structures": list(anatomy.structures)}
+    manifest |= {"landmarks": anatomy.landmarks.names, "field_spacing_mm": float(bundle.field.spacing_mm)}
+    manifest |= {key: getattr(bundle, key) for key in _PLAIN}
     arrays = {
         "anterior": anatomy.anterior,
         "landmarks": anatomy.landmarks.points,
@@ -135,17 +135,12 @@ def _unpack(manifest: dict[str, Any], arrays: dict[str, np.ndarray]) -> Bundle:
     def group(prefix: str) -> dict[str, np.ndarray]:
         return {name.removeprefix(prefix): arrays[name] for name in sorted(arrays) if name.startswith(prefix)}
 
+    structures = {name: surface(number) for number, name in enumerate(manifest["structures"], 1)}
+    landmarks = Landmarks(tuple(manifest["landmarks"]), arrays["landmarks"])
     return Bundle(
-        anatomy=Anatomy(
-            liver=surface(0),
-            structures={name: surface(number) for number, name in enumerate(manifest["structures"], 1)},
-            landmarks=Landmarks(tuple(manifest["landmarks"]), arrays["landmarks"]),
-            anterior=arrays["anterior"],
-        ),
-        settings=manifest["settings"],
+        anatomy=Anatomy(surface(0), structures, landmarks, arrays["anterior"]),
         field=DistanceField(arrays["field/origin"], manifest["field_spacing_mm"], arrays["field/values"]),
         weights=group("weights/"),
         prior=group("prior/"),
-        calibration=manifest["calibration"],
-        validation=manifest["validation"],
+        **{key: manifest[key] for key in _PLAIN},
     )

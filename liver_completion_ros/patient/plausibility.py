@@ -14,7 +14,7 @@ FAR_OUTSIDE_MM = 25.0
 SignedDistance = Callable[[np.ndarray], np.ndarray]  # to the liver, in mm, negative inside
 
 
-def size_doubts(liver: Surface) -> list[str]:
+def size_warnings(liver: Surface) -> list[str]:
     volume, length = liver.volume_ml, np.ptp(liver.vertices, axis=0).max()
     if VOLUME_RANGE_ML[0] <= volume <= VOLUME_RANGE_ML[1] and LENGTH_RANGE_MM[0] <= length <= LENGTH_RANGE_MM[1]:
         return []
@@ -25,7 +25,7 @@ def size_doubts(liver: Surface) -> list[str]:
     ]
 
 
-def structure_doubts(name: str, structure: Surface, distance: SignedDistance) -> list[str]:
+def structure_warnings(name: str, structure: Surface, distance: SignedDistance) -> list[str]:
     # A vessel may run far beyond the liver, but some of it is near.
     points = structure.sample(1000, np.random.default_rng(0))[0]
     outside, turned = _outside(points, distance)
@@ -36,7 +36,7 @@ def structure_doubts(name: str, structure: Surface, distance: SignedDistance) ->
     return []
 
 
-def landmark_doubts(landmarks: Landmarks, distance: SignedDistance) -> list[str]:
+def landmark_warnings(landmarks: Landmarks, distance: SignedDistance) -> list[str]:
     if not len(landmarks.points):
         return []
     outside, turned = _outside(landmarks.points, distance)

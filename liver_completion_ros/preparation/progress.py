@@ -6,7 +6,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-PREPARE_STAGES = {"simulating": 0.2, "training": 0.6, "validating": 0.15, "trying strangers": 0.05}
+PREPARE_STAGES = {"simulating": 0.15, "training": 0.55, "validating": 0.15, "trying negatives": 0.15}
+UPGRADE_STAGES = {"validating": 0.5, "trying negatives": 0.5}
 _LOG_EVERY_S = 15.0
 
 

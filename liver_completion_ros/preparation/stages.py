@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +23,7 @@ from liver_completion_ros.preparation import validation
 from liver_completion_ros.preparation.presets import PRESETS, Preset
 from liver_completion_ros.preparation.workspace import Arrays, Report, Workspace, workspace_for
 from liver_completion_ros.registration.prior import Prior, learn_modes
+from liver_completion_ros.registration.settings import Settings
 from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.deformations import deform, random_stream
 from liver_completion_ros.simulation.sampling import training_arrays
@@ -50,20 +51,25 @@ def make_bundle(
         trainer, steps = Trainer(preset.network, preset.training, field, seed, device), preset.training.steps
         trainer.train(samples, work.folder / "training.safetensors", lambda step: report("training", step, steps))
 
-        settings |= {"repairs": inspection.repairs, "doubts": inspection.doubts, "pieces": inspection.pieces}
-        bundle = Bundle(anatomy, settings, field, trainer.weights, prior.arrays(), calibration={}, validation={})
-        scans = work.gathered("validating", preset.held_out, validation.held_out_scans, body, bundle, preset, seed)
-        strangers = work.gathered("trying strangers", preset.strangers, validation.stranger_scans, body, bundle, seed)
-        limits, figures = validation.calibrate_and_validate(anatomy, scans, strangers)
+        settings |= {"repairs": inspection.repairs, "doubts": inspection.warnings, "pieces": inspection.pieces}
+        bundle = Bundle(anatomy, settings, field, trainer.weights, prior.arrays(), {}, {"training": trainer.curves})
+        save(bundle := validation.calibrated(work, bundle, body, preset, Settings()))
+    return bundle
 
-        bundle = replace(bundle, calibration=asdict(limits), validation=figures | {"training": trainer.curves})
-        save(bundle)
+
+def upgrade_bundle(old: Bundle, out: Path, save: Callable[[Bundle], None], report: Report) -> Bundle:
+    """Everything but the calibration and its validation is kept."""
+    preset = PRESETS[old.settings["preset"]]
+    _check_field(old.field, old.anatomy.liver, "run `prepare` again")
+    with workspace_for(out, _fingerprint(old.anatomy, {"upgrades": old.id}), report) as work:
+        body = Body(old.field, old.anatomy.anterior, preset.elements)
+        save(bundle := validation.calibrated(work, old, body, preset, Settings()))
     return bundle
 
 
 def _fingerprint(anatomy: Anatomy, settings: dict) -> str:
     """Of all that the saved work depends on."""
-    digest = hashlib.sha256(json.dumps(settings).encode())
+    digest = hashlib.sha256(json.dumps([settings, Settings()]).encode())
     for array in (anatomy.liver.vertices, anatomy.liver.faces, anatomy.anterior, validation.named_targets(anatomy)[1]):
         digest.update(array.tobytes())
     return digest.hexdigest()
@@ -72,19 +78,19 @@ def _fingerprint(anatomy: Anatomy, settings: dict) -> str:
 def _distance_field(work: Workspace, anatomy: Anatomy, preset: Preset) -> DistanceField:
     def build() -> Arrays:
         field = build_distance_field(anatomy.liver, preset.field_spacing_mm)
-        _check_field(field, anatomy.liver)
+        _check_field(field, anatomy.liver, "give its segmentation instead")
         return {"origin": field.origin, "values": field.values}
 
     return DistanceField(spacing_mm=preset.field_spacing_mm, **work.kept("field", build))
 
 
-def _check_field(field: DistanceField, liver: Surface) -> None:
+def _check_field(field: DistanceField, liver: Surface, advice: str) -> None:
     """All that follows sees only the field. It may smooth a narrow fold away, but may not add any surface."""
     solid = isosurface(field.values, field.origin, field.spacing_mm)
     if not (abs(solid.volume_ml / liver.volume_ml - 1) < 0.03 and solid.area_mm2 < 1.1 * liver.area_mm2):
         raise InputError(
             f"the liver's surface ({liver.volume_ml:,.0f} mL, {liver.area_mm2 / 100:,.0f} cm^2) does not bound one "
-            f"solid ({solid.volume_ml:,.0f} mL, {solid.area_mm2 / 100:,.0f} cm^2); give its segmentation instead"
+            f"solid ({solid.volume_ml:,.0f} mL, {solid.area_mm2 / 100:,.0f} cm^2); {advice}"
         )
 
 
@@ -94,15 +100,13 @@ def simulate_samples(indices: range, body: Body, preset: Preset, seed: int) -> l
     for index in indices:
         warp = deform(body, preset.loads, seed, "train", index, preset.least_deformation_mm)
         rng = random_stream(seed, "train", index, _SAMPLE_STREAM)
-        made.append(
-            training_arrays(body, warp, views, preset.network.points, rng) | {"displacements": warp.displacements}
-        )
+        arrays = training_arrays(body, warp, views, preset.network.points, rng)
+        made.append(arrays | {"displacements": warp.displacements})
     return made
 
 
 def _learn_prior(body: Body, displacements: np.ndarray, preset: Preset) -> Prior:
     grid = body.elements.grid
     points = np.vstack([body.interior, body.surface.vertices[::8]])
-    return Prior(
-        grid, learn_modes([Warp(grid, d) for d in displacements], points, preset.modes), body.surface, body.interior
-    )
+    modes = learn_modes([Warp(grid, each) for each in displacements], points, preset.modes)
+    return Prior(grid, modes, body.surface, body.interior)

@@ -1,30 +1,30 @@
 """Registers held-out simulations with a new bundle: to calibrate it, and to say how well it does."""
 
-from dataclasses import astuple
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from liver_completion_ros.completion.completer import Completer
-from liver_completion_ros.geometry.transforms import unit
+from liver_completion_ros.geometry.transforms import apply, fit_rigid, random_rigid, unit
 from liver_completion_ros.patient.anatomy import Anatomy
-from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.pipeline import find
+from liver_completion_ros.patient.bundle import FORMAT_VERSION, Bundle
+from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.preparation.presets import Preset
-from liver_completion_ros.preparation.workspace import Arrays
-from liver_completion_ros.registration.calibration import HeldOutFit, calibrate
-from liver_completion_ros.registration.inference import DISTANT_MM, Evidence
-from liver_completion_ros.registration.patch import Patch
-from liver_completion_ros.registration.registrar import Finding, Registrar, RegistrationOptions
-from liver_completion_ros.registration.verdict import Calibration, limits_for, refusal
+from liver_completion_ros.preparation.workspace import Arrays, Workspace
+from liver_completion_ros.registration.calibration import bound_scale, calibrate_verdict, is_wrong
+from liver_completion_ros.registration.settings import Calibration, RegistrationOptions, Settings, to_json
+from liver_completion_ros.registration.verdict import Evidence, Reason, judge
 from liver_completion_ros.simulation.body import Body
-from liver_completion_ros.simulation.cases import VIEWS, Case, simulated_case
+from liver_completion_ros.simulation.cases import FAULTS, frame_cases, patch_case
 from liver_completion_ros.simulation.deformations import deform, random_stream
-from liver_completion_ros.simulation.impostors import stranger_view
+from liver_completion_ros.simulation.negatives import OBJECTS, object_view, reshaping
+from liver_completion_ros.simulation.views import Case
 
 # What a bundle must reach on the scans that played no part in its calibration.
-_LEAST_ACCEPTED, _MOST_TRE_MM, _MOST_WRONG, _LEAST_COVERAGE = 0.4, 10.0, 0.05, 0.75
-_SCAN_STREAM, _STRANGER_STREAM = 1, 2
+_LEAST_ACCEPTED, _MOST_TRE_MM, _MOST_WRONG, _LEAST_COVERAGE = 0.4, 10.0, 0.05, 0.85
+# The kinds of scan take turns. A frame has any camera, and a table, organs, an instrument or an incision around it.
+_TRUE_KINDS = ("sparse", "dense", "frame", "sparse", "frame", "slightly-rescaled")
+_FALSE_KINDS = ("frame", "sparse", "dense", "fault", "frame", "object")
 
 
 def named_targets(anatomy: Anatomy) -> tuple[list[str], np.ndarray]:
@@ -34,110 +34,117 @@ def named_targets(anatomy: Anatomy) -> tuple[list[str], np.ndarray]:
     return names, np.vstack([anatomy.landmarks.points, *middles])
 
 
-def held_out_case(body: Body, preset: Preset, seed: int, index: int) -> Case:
-    rng = random_stream(seed, "validation", index, _SCAN_STREAM)
-    warp = deform(body, preset.loads, seed, "validation", index, preset.least_deformation_mm)
-    return simulated_case(body, warp, VIEWS[rng.integers(len(VIEWS))], rng)
+def calibrated(
+    work: Workspace, bundle: Bundle, body: Body, preset: Preset, settings: Settings, label: str = ""
+) -> Bundle:
+    """The bundle with a calibration for these settings, and its validation. A `label` keeps several apart in `work`."""
+    job = _register, bundle, body, preset, settings
+    true = work.gathered("validating", preset.held_out, *job, True, label=label)
+    false = work.gathered("trying negatives", preset.negatives, *job, False, label=label)
+    calibration, figures = calibrate_and_validate(bundle.anatomy, settings, true, false)
+    validation = bundle.validation | figures
+    return replace(bundle, calibration=to_json(calibration), validation=validation, version=FORMAT_VERSION)
 
 
-def stranger(body: Body, seed: int, index: int) -> np.ndarray:
-    return stranger_view(body, index, random_stream(seed, "validation", index, _STRANGER_STREAM)).points
+def held_out_case(body: Body, preset: Preset, seed: int, is_true: bool, index: int) -> Case:
+    rng = random_stream(seed, "validation", index, 1 + is_true)
+    liver, move, kind = body.surface, None, (_TRUE_KINDS if is_true else _FALSE_KINDS)[index % 6]
+    if kind == "object":
+        return Case(object_view(OBJECTS[index // 6 % len(OBJECTS)], rng))
+    if is_true or kind == "fault":
+        move = deform(body, preset.loads, seed, "validation", index + index // 6, preset.least_deformation_mm).move
+        kind = str(rng.choice(["mirrored", "rescaled", "covered", "fat"])) if kind == "fault" else kind
+    else:
+        liver = liver.with_vertices(reshaping(body, rng).move(liver.vertices))
+    if kind in ("sparse", "dense"):
+        return patch_case(liver, body.anterior, move, kind == "dense", rng).transformed(random_rigid(rng))
+    return next(frame_cases(liver, body.anterior, move, rng, fault=kind if kind in FAULTS else None))
 
 
-def held_out_scans(indices: range, body: Body, bundle: Bundle, preset: Preset, seed: int) -> list[Arrays]:
-    finder, found = _Finder(bundle), []
-    targets = np.vstack([named_targets(bundle.anatomy)[1], finder.registrar.prior.probes])
+def _register(
+    indices: range, bundle: Bundle, body: Body, preset: Preset, settings: Settings, is_true: bool
+) -> list[Arrays]:
+    """Errors and bounds are of the named targets, and then of points that fill the liver. What is unknown is NaN."""
+    pipeline, found = Pipeline(bundle, None, "cpu", Calibration(settings=settings)), []
+    targets = np.vstack([named_targets(bundle.anatomy)[1], pipeline.registrar.prior.probes])
     for index in indices:
-        case = held_out_case(body, preset, seed, index)
-        finding, aim = finder.find(case.points), np.median(case.view.points, axis=0)
-        found.append(
-            {
-                "evidence": np.array(astuple(finding.evidence)),
-                "errors_mm": np.linalg.norm(finding.estimate.move(targets) - case.move(targets), axis=1),
-                "raw_bounds_mm": finding.estimate.error_bound_mm(targets),
-                "direction": unit(case.view.viewpoint - body.interior.mean(axis=0)),
-                "aim": aim,
-                "visible_share": np.array(case.view.visible_share),
-            }
-        )
+        case = held_out_case(body, preset, bundle.settings["seed"], is_true, index)
+        result = pipeline.register(case.points, case.viewpoint)
+        errors_mm = bounds_mm = np.full(len(targets), np.nan)
+        if estimate := result.unchecked:
+            bounds_mm = estimate.error_bound_mm(targets)
+            if case.move:
+                errors_mm = np.linalg.norm(estimate.move(targets) - case.move(targets), axis=1)
+        evidence = np.array(result.evidence or np.full(len(Evidence._fields), np.nan))
+        found.append({"evidence": evidence, "errors_mm": errors_mm, "raw_bounds_mm": bounds_mm} | _view(case, body))
     return found
 
 
-def stranger_scans(indices: range, body: Body, bundle: Bundle, seed: int) -> list[Arrays]:
-    finder = _Finder(bundle)
-    return [{"evidence": np.array(astuple(finder.find(stranger(body, seed, index)).evidence))} for index in indices]
+def _view(case: Case, body: Body) -> Arrays:
+    """From where, and at which part of the pre-operative liver, the camera looked."""
+    T_preop_scan = fit_rigid(case.move(body.interior), body.interior) if case.move else np.eye(4)
+    seen = apply(T_preop_scan, case.points[::20])
+    distances_mm = np.abs(body.field(seen))
+    aim = np.median(seen[distances_mm <= max(distances_mm.min(), 10)], axis=0)
+    eye = aim if case.viewpoint is None else apply(T_preop_scan, case.viewpoint)
+    direction = unit(eye - body.interior.mean(axis=0))
+    return {"direction": direction, "aim": aim, "visible_share": np.array(case.visible_share)}
 
 
-def calibrate_and_validate(anatomy: Anatomy, scans: Arrays, strangers: Arrays) -> tuple[Calibration, dict[str, Any]]:
-    """A third of the scans sets the thresholds, a third the bounds, and the last third is only measured."""
-    names, count = named_targets(anatomy)[0], len(scans["evidence"])
+def calibrate_and_validate(
+    anatomy: Anatomy, settings: Settings, true: Arrays, false: Arrays
+) -> tuple[Calibration, dict[str, Any]]:
+    """The negatives set the threshold. Half of the true scans set the bounds, and half are only measured."""
+    names, count = named_targets(anatomy)[0], len(true["evidence"])
     named, landmarks = len(names), len(anatomy.landmarks.names)
-    errors, raw_bounds = scans["errors_mm"], scans["raw_bounds_mm"]
-    trials = [
-        HeldOutFit(Evidence(*scans["evidence"][i]), errors[i, named:], raw_bounds[i, named:]) for i in range(count)
-    ]
-    limits = calibrate(
-        trials[: count // 3], [Evidence(*row) for row in strangers["evidence"]], trials[count // 3 : 2 * count // 3]
-    )
+    evidence, errors, raw = (np.vstack([true[key], false[key]]) for key in ("evidence", "errors_mm", "raw_bounds_mm"))
+    judged = np.column_stack([raw[:, named:].mean(axis=1), raw[:, :landmarks].max(axis=1, initial=0)])
+    scans, most_mm = [Evidence(*each) for each in evidence], RegistrationOptions.max_error_bound_mm
 
-    own_limits, most_mm = [limits_for(t.evidence, limits) for t in trials], RegistrationOptions.max_error_bound_mm
-    bounds = np.array([own.bound_scale for own in own_limits])[:, None] * raw_bounds
-    accepted = np.array(
-        [
-            not refusal(trial.evidence, own, b[named:], b[:landmarks], most_mm)
-            for trial, own, b in zip(trials, own_limits, bounds, strict=True)
-        ]
-    )
-    measured = np.arange(count) >= 2 * count // 3
-    counted, tre = accepted & measured, errors[:, named:].mean(axis=1)
+    def accepted_by(calibration: Calibration) -> np.ndarray:
+        pairs = zip(scans, calibration.bound_scale * judged, strict=True)
+        return np.array([judge(each, calibration, bounds, most_mm).code is Reason.OK for each, bounds in pairs])
+
+    others = [Evidence(*each) for each in false["evidence"][np.isnan(false["errors_mm"][:, 0])]]
+    calibration, number = calibrate_verdict(scans[: count // 2], others, settings), np.arange(len(scans))
+    for_bounds = accepted_by(calibration) & (number < count // 2)
+    calibration = calibration._replace(bound_scale=bound_scale((errors / raw)[for_bounds, named:]))
+
+    accepted, bounds, tre = accepted_by(calibration), calibration.bound_scale * raw, errors[:, named:].mean(axis=1)
+    measured = (number >= count // 2) & (number < count)
+    wrong = accepted & [is_wrong(*pair) for pair in zip(errors[:, named:], bounds[:, named:], strict=True)]
 
     def mean(values: np.ndarray) -> float | None:
-        return float(values[counted].mean()) if counted.any() else None
+        return float(values[accepted & measured].mean()) if (accepted & measured).any() else None
 
     figures = {
+        "cases": int(measured.sum()),
         "accepted_share": float(accepted[measured].mean()),
         "mean_tre_mm": mean(tre),
-        "wrong_share": mean(tre > DISTANT_MM),
+        "wrong_share": float(wrong[number >= count // 2].mean()),
         "coverage": mean((errors <= bounds)[:, named:]),
         "mean_bound_mm": mean(bounds[:, named:]),
     }
+    targets = [
+        {"name": name, "tre_mm": mean(error), "bound_mm": mean(bound), "coverage": mean(error <= bound)}
+        for name, error, bound in zip(names, errors.T, bounds.T, strict=False)
+    ]
+    views = [
+        {key: true[key][i].round(3).tolist() for key in ("direction", "aim", "visible_share")}
+        | {"accepted": bool(accepted[i]), "tre_mm": round(float(tre[i]), 2) if accepted[i] else None}
+        for i in range(count)
+    ]
     reason = _failure(figures)
-    return limits, {
-        "passed": not reason,
-        "reason": reason,
-        "cases": int(measured.sum()),
-        **figures,
-        "targets": [
-            {"name": name, "tre_mm": mean(error), "bound_mm": mean(bound), "coverage": mean(error <= bound)}
-            for name, error, bound in zip(names, errors.T, bounds.T, strict=False)
-        ],
-        "views": [
-            {key: scans[key][i].round(3).tolist() for key in ("direction", "aim", "visible_share")}
-            | {"accepted": bool(accepted[i]), "tre_mm": round(float(tre[i]), 2) if accepted[i] else None}
-            for i in range(count)
-        ],
-    }
+    return calibration, {"passed": not reason, "reason": reason, **figures, "targets": targets, "views": views}
 
 
 def _failure(figures: dict[str, Any]) -> str:
     if figures["accepted_share"] < _LEAST_ACCEPTED:
-        return (
-            f"only {figures['accepted_share']:.0%} of held-out scans were accepted, and {_LEAST_ACCEPTED:.0%} must be"
-        )
+        return f"only {figures['accepted_share']:.0%} of held-out scans were accepted, not {_LEAST_ACCEPTED:.0%}"
     if figures["mean_tre_mm"] > _MOST_TRE_MM:
         return f"the held-out error is {figures['mean_tre_mm']:.1f} mm, and may be {_MOST_TRE_MM:.0f} mm at most"
-    if figures["wrong_share"] > _MOST_WRONG:
-        return f"{figures['wrong_share']:.0%} of accepted held-out scans were over {DISTANT_MM:.0f} mm off"
     if figures["coverage"] < _LEAST_COVERAGE:
         return f"the error bounds held only {figures['coverage']:.0%} of held-out targets"
+    if figures["wrong_share"] > _MOST_WRONG:
+        return f"{figures['wrong_share']:.0%} of held-out scans and negatives were given a wrong pose"
     return ""
-
-
-class _Finder:
-    """The pipeline up to the verdict, which an uncalibrated bundle cannot give."""
-
-    def __init__(self, bundle: Bundle) -> None:
-        self._completer, self.registrar = Completer(bundle, "cpu"), Registrar(bundle)
-
-    def find(self, points: np.ndarray) -> Finding:
-        return find(self.registrar, Patch(points), self._completer.complete(points, mesh=False))

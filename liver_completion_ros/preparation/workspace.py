@@ -55,12 +55,18 @@ class Workspace:
         return {name: self._load(name) for name in jobs}
 
     def gathered(
-        self, stage: str, count: int, make: Callable[..., list[Arrays]], *arguments: object, chunk: int = 0
+        self,
+        stage: str,
+        count: int,
+        make: Callable[..., list[Arrays]],
+        *arguments: object,
+        chunk: int = 0,
+        label: str = "",
     ) -> Arrays:
         """The stacked items of `make(indices, *arguments)` over `range(count)`, made and kept in chunks."""
         size = chunk or int(np.clip(count // _CHUNKS, 6, 40))
         jobs = {
-            f"{stage}-{first}": partial(_stacked, make, range(count)[first : first + size], *arguments)
+            f"{stage}{label}-{first}": partial(_stacked, make, range(count)[first : first + size], *arguments)
             for first in range(0, count, size)
         }
         parts = list(self.each(stage, jobs, items=count).values())

@@ -1,83 +1,39 @@
-"""Sets the verdict's thresholds and the bounds' scale from held-out simulations."""
+"""Sets the verdict's threshold and the bounds' scale from held-out simulations."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.optimize import minimize
 
-from liver_completion_ros.registration.inference import DISTANT_MM, Evidence
-from liver_completion_ros.registration.verdict import Calibration, doubtful_fit, likeness_terms
+from liver_completion_ros.registration.settings import Calibration, Settings
+from liver_completion_ros.registration.verdict import Evidence, Reason, judge
 
-# The bounds promise 90%. They are calibrated to a little more, as they hold less often for another simulator's livers.
-COVERAGE = 0.92
-_MOST_MEAN_BOUND_MM = 24.0
-_STRANGERS_LET_IN = 0.05
+# The bounds promise 90%. They are calibrated to more, as a scan's targets tend to miss together.
+PROMISED, COVERAGE = 0.9, 0.97
+FAR_OFF_MM, OFF_MM = 20.0, 5.0
 
 
-@dataclass(frozen=True, eq=False)
-class HeldOutFit:
-    """A simulated scan of this liver, fitted. Errors and raw bounds are at points that fill its volume."""
-
-    evidence: Evidence
-    errors_mm: np.ndarray
-    raw_bounds_mm: np.ndarray
+def is_wrong(errors_mm: np.ndarray, bounds_mm: np.ndarray | None) -> bool:
+    """Far off; or off, with most targets outside their bounds; or a pose of what is no liver, whose errors are NaN."""
+    most_miss = bounds_mm is not None and np.mean(errors_mm > bounds_mm) > 0.5
+    return not errors_mm.mean() <= (OFF_MM if most_miss else FAR_OFF_MM)
 
 
-def calibrate(
-    for_thresholds: Sequence[HeldOutFit], strangers: Sequence[Evidence], for_bounds: Sequence[HeldOutFit]
-) -> Calibration:
-    """`strangers` are fits to things that are not this liver. The two sets of trials must share no deformation."""
-    limits = _thresholds(for_thresholds, strangers)
-    accepted = [trial for trial in for_bounds if not doubtful_fit(trial.evidence, limits)] or for_bounds
-    return replace(limits, bound_scale=conformal_scale([t.errors_mm / t.raw_bounds_mm for t in accepted]))
+def calibrate_verdict(true: Sequence[Evidence], negatives: Sequence[Evidence], settings: Settings) -> Calibration:
+    """With a threshold that only a few of the negatives pass. One that another rival refuses asks for none."""
+    own, off_mm = settings.verdict, np.median(np.nan_to_num([each.off_network_mm for each in true]))
+    lowest = Calibration(own.lowest_threshold, 1.0, settings, float(1 / max(off_mm / own.usual_off_network_mm, 1)))
+    passes = [judge(each, lowest, (0, 0), np.inf).code is Reason.OK for each in negatives]
+    scores = np.where(passes, [each.score(lowest) for each in negatives], lowest.least_score)
+    return lowest._replace(least_score=float(np.quantile([*scores, lowest.least_score], 1 - own.negatives_passed)))
 
 
-def conformal_scale(ratios: Sequence[np.ndarray]) -> float:
-    """The least factor on the raw bounds that covers a random target of a new scan with probability `COVERAGE`.
+def bound_scale(ratios: np.ndarray) -> float:
+    """The least factor on the raw bounds that covers `COVERAGE` of these targets, and keeps the promise for new ones.
 
-    Split conformal prediction, with the scan as the unit: its targets err together, so n counts scans.
+    `ratios` are errors over raw bounds, a row for each scan. This is split conformal prediction with the scan as the
+    unit, since its targets err together. The raw bounds are never narrowed.
     """
-    level = min(COVERAGE * (len(ratios) + 1) / len(ratios), 1.0)
-    return float(np.quantile(np.concatenate(ratios), level, method="higher"))
-
-
-def _thresholds(trials: Sequence[HeldOutFit], strangers: Sequence[Evidence]) -> Calibration:
-    right = [trial.evidence for trial in trials if trial.errors_mm.mean() <= DISTANT_MM] or [trials[0].evidence]
-    wrong = [trial.evidence for trial in trials if trial.errors_mm.mean() > DISTANT_MM] + list(strangers)
-
-    def low(name: str, quantile: float = 0.03) -> float:
-        return float(np.quantile([getattr(evidence, name) for evidence in right], quantile))
-
-    def high(name: str) -> float:
-        return low(name, 0.97)
-
-    right_terms, wrong_terms = (np.array([likeness_terms(evidence) for evidence in each]) for each in (right, wrong))
-    weights = _separate(right_terms, wrong_terms)
-    return Calibration(
-        # Outside what the simulations held, nothing is known of the errors: allow a little beyond, no more.
-        least_visible_share=0.8 * low("visible_share"),
-        least_inlier_share=0.85 * low("inlier_share"),
-        least_over_any_surface=float(np.clip(low("over_any_surface"), 0, 10)),
-        least_over_rival=float(np.clip(low("over_rival"), 8, 15)),
-        likeness_weights=tuple(weights.tolist()),
-        least_likeness=float(np.quantile(wrong_terms @ weights, 1 - _STRANGERS_LET_IN)),
-        wide_share=1.5 * low("visible_share"),
-        most_noise_mm=1.1 * high("noise_mm"),
-        most_deformation=1.4 * high("deformation"),
-        most_disagreement_mm=min(1.3 * high("disagreement_mm"), 0.75 * DISTANT_MM),
-        most_mean_bound_mm=_MOST_MEAN_BOUND_MM,
-        bound_scale=1.0,
-    )
-
-
-def _separate(right: np.ndarray, wrong: np.ndarray) -> np.ndarray:
-    """Logistic regression with no negative weight, so that better evidence can never cause a refusal."""
-
-    def loss(unknowns: np.ndarray) -> float:
-        weights, offset = unknowns[:-1], unknowns[-1]
-        misses = np.logaddexp(0, -(right @ weights + offset)).mean() + np.logaddexp(0, wrong @ weights + offset).mean()
-        return float(misses + 0.02 * weights @ weights)
-
-    terms = right.shape[1]
-    return minimize(loss, np.zeros(terms + 1), bounds=[(0, None)] * terms + [(None, None)]).x[:-1]
+    if not len(ratios):
+        return 1.0
+    level = np.clip(PROMISED * (len(ratios) + 1) / len(ratios), COVERAGE, 0.995)
+    return max(float(np.quantile(ratios, level, method="higher")), 1.0)

@@ -9,12 +9,14 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import apply, cross_matrices, invert, turned_covariance
+from liver_completion_ros.geometry.transforms import apply, cross_matrices, invert
 from liver_completion_ros.geometry.warp import Warp
+from liver_completion_ros.registration.dents import Dent
 from liver_completion_ros.registration.prior import Prior
 
 # The ball that holds 90% of a round Gaussian, in units of its RMS radius: sqrt(chi2(0.9, 3) / 3).
 BOUND_PER_RMS = 1.4435
+_DENT_ERROR = 0.35  # of the motion that a dent causes: only its surface is seen
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class Estimate:
     # Of a turn of the liver about `pivot` and a shift, both in its own frame, then of the coefficients.
     covariance: np.ndarray
     pivot: np.ndarray
-    residual_mm: float  # RMS distance of the measured points from the liver, outliers apart
+    dent: Dent | None = None  # in the liver as the modes deform it
 
     @cached_property
     def warp(self) -> Warp:
@@ -36,38 +38,37 @@ class Estimate:
     @cached_property
     def shape(self) -> Surface:
         """The deformed liver, in the frame that `T_scan_preop` starts from."""
-        return self.prior.surface.with_vertices(self.warp.move(self.prior.surface.vertices))
+        return self.prior.surface.with_vertices(self.deform(self.prior.surface.vertices))
 
     def move(self, points_preop: np.ndarray) -> np.ndarray:
-        return apply(self.T_scan_preop, self.warp.move(points_preop))
+        return apply(self.T_scan_preop, self.deform(points_preop))
+
+    def deform(self, points_preop: np.ndarray) -> np.ndarray:
+        points = self.warp.move(points_preop)
+        return self.dent.move(points) if self.dent else points
 
     def error_bound_mm(self, points_preop: np.ndarray) -> np.ndarray:
         """For each point, a radius meant to hold its true place 90% of the time."""
         modes = self.prior.modes_at(points_preop)[..., : len(self.coefficients)]
         jacobian = np.concatenate([_rigid_jacobian(points_preop - self.pivot), modes], axis=2)
-        return BOUND_PER_RMS * np.sqrt(np.einsum("nik,nik->n", jacobian @ self.covariance, jacobian))
+        variances = np.einsum("nik,nik->n", jacobian @ self.covariance, jacobian)
+        if self.dent:
+            dented = self.deform(points_preop) - self.warp.move(points_preop)
+            variances += _DENT_ERROR**2 * (dented**2).sum(axis=1)
+        return BOUND_PER_RMS * np.sqrt(variances)
 
     @property
     def pose_covariance(self) -> np.ndarray:
         """Of the liver frame's origin (mm) and then of turns about the scan's axes (rad), as ROS orders them."""
         jacobian = np.vstack([_rigid_jacobian(-self.pivot[None])[0], np.eye(3, 6)])
-        return turned_covariance(jacobian @ self.covariance[:6, :6] @ jacobian.T, self.T_scan_preop[:3, :3])
-
-    def at(self, T_scan_preop: np.ndarray) -> Estimate:
-        """The same deformation at another pose."""
-        return replace(self, T_scan_preop=T_scan_preop)
-
-    def scaled(self, factor: float) -> Estimate:
-        """With every bound `factor` times as wide."""
-        return replace(self, covariance=factor**2 * self.covariance)
-
-    def exchanged_for(self, other: Estimate) -> Estimate:
-        """`other`, with this estimate's bounds widened by how far apart the two are."""
-        step = self.step_to(other)
-        return replace(other, covariance=self.covariance + np.outer(step, step))
+        jacobian = (self.T_scan_preop[:3, :3] @ jacobian.reshape(2, 3, 6)).reshape(6, 6)
+        return jacobian @ self.covariance[:6, :6] @ jacobian.T
 
     def made_rigid(self, T_scan_preop: np.ndarray) -> Estimate:
-        return self.exchanged_for(replace(self, T_scan_preop=T_scan_preop, coefficients=0 * self.coefficients))
+        """That pose with no deformation, and with bounds that are wider by how far that lies from this estimate."""
+        rigid = replace(self, T_scan_preop=T_scan_preop, coefficients=0 * self.coefficients, dent=None)
+        step = self.step_to(rigid) if np.linalg.det(self.T_scan_preop) > 0 else np.zeros(1)  # A mirror is refused.
+        return replace(rigid, covariance=self.covariance + np.outer(step, step))
 
     def step_to(self, other: Estimate) -> np.ndarray:
         """The turn, shift and change of coefficients that lead from this estimate to `other`."""

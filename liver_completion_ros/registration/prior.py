@@ -1,4 +1,4 @@
-"""What the simulations say about how this liver deforms, and about which part of it a camera sees."""
+"""What the simulations say about how this liver deforms."""
 
 from __future__ import annotations
 
@@ -53,13 +53,13 @@ class Prior:
 
     @staticmethod
     def from_arrays(arrays: dict[str, np.ndarray]) -> Prior:
+        """Three modes come before the simulations': the scan's scale, and two of the surface alone, for its smear."""
         modes = arrays["modes"].astype(np.float32)
-        return Prior(
-            Grid(arrays["origin"], float(arrays["spacing_mm"][0]), modes.shape[:3]),
-            modes.reshape(-1, *modes.shape[3:]),
-            Surface(arrays["vertices"].astype(float), arrays["faces"].astype(int)),
-            arrays["interior"].astype(float),
-        )
+        grid = Grid(arrays["origin"], float(arrays["spacing_mm"][0]), modes.shape[:3])
+        growth = (grid.nodes - arrays["interior"].mean(axis=0)).astype(np.float32)
+        modes = np.dstack([growth, 0 * growth, 0 * growth, modes.reshape(-1, *modes.shape[3:])])
+        surface = Surface(arrays["vertices"].astype(float), arrays["faces"].astype(int))
+        return Prior(grid, modes, surface, arrays["interior"].astype(float))
 
 
 def learn_modes(warps: Sequence[Warp], points: np.ndarray, count: int) -> np.ndarray:

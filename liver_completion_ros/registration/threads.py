@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from itertools import pairwise
 from typing import TypeVar
 
 import numba
@@ -26,27 +25,22 @@ def run_ranges(kernel: Callable[..., None], count: int, *arguments: object) -> N
     The kernel writes item i's result into row i of an argument, so nothing depends on how the items were shared out.
     """
     parts = min(count, 4 * THREADS)
-    waiting = iter([(count * a // parts, count * b // parts) for a, b in pairwise(range(parts + 1))])
-
-    def work() -> None:
-        for start, stop in waiting:
-            kernel(start, stop, *arguments)
-
-    helpers = [_POOL.submit(work) for _ in range(min(THREADS, parts) - 1)]
-    work()  # The caller works too, so a busy pool delays nobody.
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    in_parallel(lambda part: kernel(count * part // parts, count * (part + 1) // parts, *arguments), range(parts))
 
 
 def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
     """`map`, for a function that spends its time outside the GIL."""
-    results: dict[int, Result] = {}
+    waiting, results = enumerate(items), dict[int, Result]()
 
-    def run(start: int, stop: int) -> None:
-        results.update((index, function(items[index])) for index in range(start, stop))
+    def work() -> None:
+        for index, item in waiting:
+            results[index] = function(item)
 
-    run_ranges(run, len(items))
+    helpers = [_POOL.submit(work) for _ in range(min(THREADS, len(items)) - 1)]
+    work()  # The caller works too, so a busy pool delays nobody.
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
     return [results[index] for index in range(len(items))]
 
 

@@ -1,144 +1,127 @@
-"""Whether a fit may be used, and if not, what the user can do about it."""
+"""Whether an estimate may be used: the liver must lead every rival explanation, and the best names the reason."""
 
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import NamedTuple
 
 import numpy as np
 
-from liver_completion_ros.registration.inference import DISTANT_MM, Evidence
+from liver_completion_ros.registration.settings import Calibration
 
-LEAST_POINTS = 100
-_LEAST_WIDTH_MM = 40.0
-_LEAST_RELIEF_PER_NOISE = 1.5
-_WAIVED_WIDENING = 1.35  # on simulations, from holding 92% of the targets to holding 97%
 _SHOW_MORE = "show more of the liver, above all its lower edge and the notch"
 
 
+class Reason(str, Enum):
+    """The `reason_code` of a scan or a frame."""
+
+    OK = "ok"
+    NO_DATA = "no_data"
+    TOO_SMALL = "too_small"
+    NOT_A_LIVER = "not_a_liver"
+    ANOTHER_LIVER = "another_liver"
+    AMBIGUOUS = "ambiguous"
+    MIRRORED = "mirrored"
+    SCALE = "scale"
+    COVERED = "covered"
+    WIDE_BOUND = "wide_bound"
+    FAILED = "failed"
+    UNCONFIRMED = "unconfirmed"
+    SEARCHING = "searching"
+    OUT_OF_VIEW = "out_of_view"
+    MOVED = "moved"
+    FROZEN = "frozen"
+    INACTIVE = "inactive"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+class Evidence(NamedTuple):
+    """Each margin is the log evidence of the fitted liver less a rival's, on the same observations, in nats."""
+
+    visible_share: float  # of the liver's surface
+    see_through_share: float  # of what should be in view, anywhere in the frame
+    spread_mm: float  # the mean error bound of the fit alone
+    off_network_mm: float  # from the network's own pose, which knows what a scan of this liver looks like
+    is_mirrored: float  # 1 if the liver fits best as a mirror image; the margins are then that image's
+    scale: float  # of the scan, if that is left free
+    over_other_hand: float
+    over_elsewhere: float
+    over_rescaled: float
+    over_covered: float
+    over_another_liver: float
+    over_any_surface: float
+
+    def score(self, calibration: Calibration) -> float:
+        """How sure it is that this is the patient's liver, in nats."""
+        settings, off_mm = calibration.settings.verdict, calibration.network_trust * self.off_network_mm
+        hands = np.log1p(np.clip([self.over_elsewhere, self.over_other_hand], 0, 80) / 10)
+        doubts = np.log([min(off_mm, 30) + 2, self.spread_mm])
+        features = [self.over_another_liver, np.arcsinh(self.over_any_surface / 15), hands.mean(), *doubts]
+        features.append(np.clip(self.see_through_share, *settings.see_through) - settings.usual_see_through)
+        return float(np.dot(settings.weights, features))
+
+
 @dataclass(frozen=True)
-class Calibration:
-    """Thresholds that `calibration` sets from one patient's held-out simulations."""
-
-    least_visible_share: float
-    least_inlier_share: float
-    least_over_any_surface: float
-    least_over_rival: float
-    likeness_weights: tuple[float, ...]
-    least_likeness: float
-    wide_share: float
-    most_noise_mm: float
-    most_deformation: float
-    most_disagreement_mm: float
-    most_mean_bound_mm: float
-    bound_scale: float  # takes the fit's own standard deviations to honest ones
+class Verdict:
+    code: Reason
+    reason: str = ""  # why there is no pose, and what to do
+    lead: float = -np.inf  # of the liver over its best rival, in nats; above zero if it is accepted
 
 
-def likeness_terms(evidence: Evidence) -> np.ndarray:
-    """Each is higher for this liver than for another; their weighted sum is the likeness."""
-    return np.array(
-        [
-            np.arcsinh(evidence.over_any_surface / 20),
-            np.log1p(np.clip(evidence.over_rival, 0, 300) / 10),
-            -np.log(evidence.noise_mm),
-            -np.log(max(evidence.deformation, 1)),
-            -np.log(evidence.raw_bound_mm),
-            -np.log(np.clip(evidence.disagreement_mm, 5, 40)),
-        ]
-    )
+def judge(evidence: Evidence, calibration: Calibration, bounds_mm: Sequence[float], most_mm: float) -> Verdict:
+    """`bounds_mm` are the mean error bound over the liver, and the widest of any target."""
+    settings = calibration.settings.verdict
+    if not np.isfinite([*evidence, *bounds_mm, calibration.least_score]).all():
+        return Verdict(Reason.FAILED, "the fit failed on this scan")
+    if evidence.visible_share < settings.least_visible_share:
+        covers = f"{np.floor(100 * evidence.visible_share):.0f}% of the liver's surface"
+        needed = f"{settings.least_visible_share:.0%} are needed"
+        return Verdict(Reason.TOO_SMALL, f"the best fit covers {covers}, and {needed}; {_SHOW_MORE}")
+
+    identity = evidence.score(calibration) - calibration.least_score
+    leads = {
+        Reason.MIRRORED: evidence.over_other_hand * (-1 if evidence.is_mirrored else 1) + settings.mirrored_odds,
+        Reason.SCALE: evidence.over_rescaled + settings.scale_odds,
+        Reason.COVERED: evidence.over_covered + settings.covered_odds,
+        Reason.AMBIGUOUS: evidence.over_elsewhere + settings.elsewhere_odds,
+        Reason.NOT_A_LIVER: evidence.over_any_surface,
+    }
+    rival = min(leads, key=leads.__getitem__)
+    gain = max(0, -evidence.over_rescaled, -evidence.over_covered) if rival in (Reason.SCALE, Reason.COVERED) else 0
+    if identity + gain * (leads[rival] <= 0) <= 0:  # No disguise is named for what is not this liver in any.
+        rival = Reason.NOT_A_LIVER if evidence.over_any_surface < 0 else Reason.ANOTHER_LIVER
+    elif rival is Reason.MIRRORED and leads[rival] > 2 * settings.mirrored_odds:
+        rival = Reason.AMBIGUOUS  # The mirror image is no more proven than the liver is.
+    if min(identity, *leads.values()) <= 0:
+        return refusal(rival, min(identity, *leads.values()), evidence.scale)
+
+    # A cover or a scale that is not proven is in the bounds, so only the other leads say how sure the verdict is.
+    lead = min(identity, leads[Reason.MIRRORED], leads[Reason.AMBIGUOUS])
+    return too_wide(calibration, bounds_mm, most_mm) or Verdict(Reason.OK, lead=lead)
 
 
-def unusable_scan(points: np.ndarray, liver_size_mm: float) -> str:
-    """Why no fit is even tried; empty if one is. `points` are condensed, `liver_size_mm` is its box's diagonal."""
-    if len(points) < LEAST_POINTS:
-        return f"too few points: {len(points)} distinct ones, and {LEAST_POINTS} are needed; check the crop"
-    centred = points - points.mean(axis=0)
-    low, high = np.quantile(centred @ np.linalg.eigh(centred.T @ centred)[1], [0.05, 0.95], axis=0)
-    _, width, length = high - low
-    if width < _LEAST_WIDTH_MM:
-        return f"the scan is too small: {length:.3g} by {width:.3g} mm; check its units, or {_SHOW_MORE}"
-    if length > 1.2 * liver_size_mm:
-        return f"the scan is not this liver: it is {length:.0f} mm long; check its units, or crop it to the liver"
-    return ""
+def too_wide(calibration: Calibration, bounds_mm: Sequence[float], most_mm: float) -> Verdict | None:
+    if not bounds_mm[0] <= calibration.settings.bounds.most_mean_mm:
+        return Verdict(Reason.WIDE_BOUND, f"the liver may be {bounds_mm[0]:.0f} mm from where it seems; {_SHOW_MORE}")
+    if not np.max(bounds_mm) <= most_mm:
+        above = f"an error bound of {max(bounds_mm):.1f} mm is above max_error_bound_mm ({most_mm:g})"
+        return Verdict(Reason.WIDE_BOUND, f"{above}; look closer to the targets")
+    return None
 
 
-def refusal(
-    evidence: Evidence, limits: Calibration, volume_bounds_mm: np.ndarray, target_bounds_mm: np.ndarray, most_mm: float
-) -> str:
-    """Why a fit may not be used; empty if it may. `limits` are from `limits_for`, and the bounds scaled by them."""
-    return doubtful_fit(evidence, limits) or too_uncertain(volume_bounds_mm, target_bounds_mm, limits, most_mm)
+def refusal(code: Reason, lead: float = -np.inf, scale: float = 1.0) -> Verdict:
+    return Verdict(code, _ADVICE[code].format(scale=scale), lead)
 
 
-def doubtful_fit(evidence: Evidence, limits: Calibration) -> str:
-    """Why the fit may be altogether wrong; empty if it may not."""
-    # Every comparison with NaN is false, so it would pass every check below.
-    if np.isnan(np.hstack(astuple(limits))).any():
-        return "the bundle's calibration is incomplete: run `prepare` again"
-    if np.isnan(astuple(evidence)).any():
-        return "the fit failed on this scan"
-    if evidence.inlier_share < limits.least_inlier_share:
-        return (
-            f"the scan is not this liver alone: {1 - evidence.inlier_share:.0%} of it misses the fitted surface; "
-            "crop it to the liver, and check that the bundle is this patient's"
-        )
-    if evidence.visible_share < limits.least_visible_share:
-        return (
-            f"the scan is too small: it covers {evidence.visible_share:.0%} of the surface, "
-            f"and {limits.least_visible_share:.0%} are needed; {_SHOW_MORE}"
-        )
-    corroborated = _corroborated(evidence, limits)
-    if evidence.over_any_surface < limits.least_over_any_surface and not corroborated:
-        return f"the scan is not this liver, or a featureless part of it: any smooth surface fits as well; {_SHOW_MORE}"
-    if evidence.over_rival < limits.least_over_rival:
-        return f"ambiguous: two poses over {DISTANT_MM:.0f} mm apart fit about equally well; {_SHOW_MORE}"
-    if likeness_terms(evidence) @ limits.likeness_weights < limits.least_likeness and not corroborated:
-        return (
-            "the scan is not this liver, or is too distorted to tell: another liver would fit about as well; "
-            f"check that the bundle is this patient's, or {_SHOW_MORE}"
-        )
-    if evidence.over_bare_liver > 0:
-        return (
-            "the scan has the liver's shape, but swollen by about a centimetre: "
-            "lift the drape, or check the camera's scale"
-        )
-    return ""
-
-
-def limits_for(evidence: Evidence, limits: Calibration) -> Calibration:
-    """A scan that passes only as corroborated is unlike those that calibrated the bounds, so it gets wider ones."""
-    if not doubtful_fit(evidence, replace(limits, wide_share=np.inf)):
-        return limits
-    return replace(
-        limits,
-        bound_scale=_WAIVED_WIDENING * limits.bound_scale,
-        most_mean_bound_mm=_WAIVED_WIDENING * limits.most_mean_bound_mm,
-    )
-
-
-def _corroborated(evidence: Evidence, limits: Calibration) -> bool:
-    """Whether a scan that is too poor to prove itself in detail is borne out as a whole.
-
-    A real camera's errors are not Gaussian, which costs the liver more odds than it costs a surface that may take any
-    shape. But another object is seldom wide, far from every quadric, fitted with no more noise and deformation than
-    this liver's own scans need, and put in the same place by the network, all at once.
-    """
-    return (
-        evidence.visible_share >= limits.wide_share
-        and evidence.relief_mm >= _LEAST_RELIEF_PER_NOISE * evidence.noise_mm
-        and evidence.noise_mm <= limits.most_noise_mm
-        and evidence.deformation <= limits.most_deformation
-        and evidence.disagreement_mm <= limits.most_disagreement_mm
-    )
-
-
-def too_uncertain(
-    volume_bounds_mm: np.ndarray, target_bounds_mm: np.ndarray, limits: Calibration, most_mm: float
-) -> str:
-    """Why a fit that is right in the main is still too loose to use; empty if it is not."""
-    if not volume_bounds_mm.mean() <= limits.most_mean_bound_mm:
-        return (
-            f"the pose can slide: the liver may be {volume_bounds_mm.mean():.0f} mm from where it seems; {_SHOW_MORE}"
-        )
-    widest = target_bounds_mm.max(initial=volume_bounds_mm.mean())
-    if not widest <= most_mm:
-        return (
-            f"an error bound of {widest:.1f} mm is above max_error_bound_mm ({most_mm:g}); look closer to the targets"
-        )
-    return ""
+_ADVICE = {
+    Reason.NOT_A_LIVER: "the scan is not this liver, or a featureless part of it: "
+    f"any smooth surface fits as well; {_SHOW_MORE}",
+    Reason.ANOTHER_LIVER: "the scan is not this liver, or is too poor to tell: another liver would fit about as well; "
+    f"check that the bundle is this patient's, or {_SHOW_MORE}",
+    Reason.AMBIGUOUS: f"ambiguous: two poses that are far apart fit about equally well; {_SHOW_MORE}",
+    Reason.MIRRORED: "the scan is this liver's mirror image: check the camera's axes, and those of the CT",
+    Reason.SCALE: "the scan is {scale:.2f} times this liver's size: check the camera's depth scale and calibration",
+    Reason.COVERED: "the scan lies above the liver's surface: lift any drape, gauze or fat that covers it",
+}

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 from liver_completion_ros.geometry.clouds import condense
 from liver_completion_ros.geometry.warp import Warp
 from liver_completion_ros.simulation.body import Body
-from liver_completion_ros.simulation.cases import view_source
+from liver_completion_ros.simulation.views import PatchCamera, paper_view
 
 _QUERIES = 4096
 
@@ -17,9 +17,14 @@ def training_arrays(
     body: Body, warp: Warp, views: Sequence[str], points: int, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
     """One view of `points` points for each entry of `views`, and queries; each with its pre-operative position."""
-    draw = view_source(body, warp, pixel_mm=4.0)
-    seen = np.stack([np.resize(condense(draw(kind, rng).points, points), (points, 3)) for kind in views])
     moved = warp.move(body.surface.vertices)
+    surface = body.surface.with_vertices(moved)
+    camera, noise_mm = PatchCamera(surface, body.anterior), {"paper": 1.0, "noiseless": 0.0}
+    drawn = (
+        camera.view(rng, 4.0) if kind == "camera" else paper_view(surface, body.anterior, rng, noise_mm[kind])
+        for kind in views
+    )
+    seen = np.stack([np.resize(condense(view.points, points), (points, 3)) for view in drawn])
     displacement = (moved - body.surface.vertices)[KDTree(moved).query(seen)[1]]
 
     # Queries are drawn before the deformation and moved with it, so their origins are exact.

@@ -26,9 +26,8 @@ class Springs:
         stretch = self.points @ u - self.displacement
         if self.normal is not None:
             stretch = np.outer(np.minimum(stretch @ self.normal, 0), self.normal)
-        return self.stiffness_n_mm * float(np.vdot(stretch, stretch)) / 2, self.stiffness_n_mm * (
-            self.points.T @ stretch
-        )
+        energy = self.stiffness_n_mm * float(np.vdot(stretch, stretch)) / 2
+        return energy, self.stiffness_n_mm * (self.points.T @ stretch)
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +47,8 @@ def solve(elements: Elements, load: Load, reach_mm: float = np.inf, tolerance: f
     held = [springs for springs in load.springs if springs.normal is None]
     stiffness = elements.stiffness_at_rest(load.material)
     for springs in held:
-        stiffness = stiffness + springs.stiffness_n_mm * sparse.kron(
-            springs.points.T @ springs.points, np.eye(3), "csr"
-        )
+        pairs = sparse.kron(springs.points.T @ springs.points, np.eye(3), "csr")
+        stiffness = stiffness + springs.stiffness_n_mm * pairs
     upper = sparse.triu(stiffness, format="coo")
     width = int((upper.col - upper.row).max())
     band = np.zeros((width + 1, stiffness.shape[0]), np.float32, order="F")

@@ -1,29 +1,40 @@
 """Simulated partial scans of a surface: the paper's, and a depth camera's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from liver_completion_ros.geometry.raycasting import Scene
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import frame_along, unit
+from liver_completion_ros.geometry.transforms import apply, frame_along, unit
 
 FIXED_VIEWPOINTS = 5
-_CONE_DEGREES = 60.0
 _STEEPEST_DEGREES = 80.0  # a depth camera gets nothing back from a surface that it only grazes
 _LEAST_SHARE, _MOST_SHARE = 0.10, 0.50
+Move = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class Case:
+    """A simulated scan, and its truth."""
+
     points: np.ndarray
-    viewpoint: np.ndarray
-    visible_share: float  # of the whole surface
+    viewpoint: np.ndarray | None = None
+    visible_share: float = 0.0  # of the liver's surface
+    move: Move | None = None  # takes pre-operative points to where they are in the scan; None if no pose is right
+    surface: Surface | None = None  # the whole deformed liver, in the scan's frame
+
+    def transformed(self, T: np.ndarray) -> "Case":
+        """`T` may also scale."""
+        old, viewpoint = self.move, None if self.viewpoint is None else apply(T, self.viewpoint)
+        move, surface = old and (lambda points: apply(T, old(points))), self.surface and self.surface.transformed(T)
+        return Case(apply(T, self.points), viewpoint, self.visible_share, move, surface)
 
 
-def direction_near(axis: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Uniform over the directions within 60 degrees of `axis`."""
-    cosine, turn = rng.uniform(np.cos(np.radians(_CONE_DEGREES)), 1), rng.uniform(0, 2 * np.pi)
+def direction_near(axis: np.ndarray, rng: np.random.Generator, degrees: float = 60.0) -> np.ndarray:
+    """Uniform over the directions within so many degrees of `axis`."""
+    cosine, turn = rng.uniform(np.cos(np.radians(degrees)), 1), rng.uniform(0, 2 * np.pi)
     sine = np.sqrt(1 - cosine**2)
     return frame_along(axis) @ np.array([sine * np.cos(turn), sine * np.sin(turn), cosine])
 
@@ -44,7 +55,7 @@ def paper_view(
     noise_mm: float = 1.0,
     count: int = 300,
     viewpoint: np.ndarray | None = None,
-) -> View:
+) -> Case:
     """Of 1,000 points on the surface that faces forward, the `count` nearest to `viewpoint`, or to a random one."""
     forward = surface.area_vectors @ anterior > 0
     points, _ = surface.sample(1000, rng, among=forward)
@@ -52,18 +63,18 @@ def paper_view(
         viewpoint = surface.vertices.mean(axis=0) + rng.uniform(150, 350) * direction_near(anterior, rng)
     nearest = points[rng.permutation(np.argsort(np.linalg.norm(points - viewpoint, axis=1))[:count])]
     share = surface.face_areas[forward].sum() / surface.area_mm2 * count / 1000
-    return View(nearest + rng.normal(0, noise_mm, nearest.shape), viewpoint, float(share))
+    return Case(nearest + rng.normal(0, noise_mm, nearest.shape), None, float(share))
 
 
-class Camera:
-    """A ray-cast depth camera with a real one's faults."""
+class PatchCamera:
+    """A part of the liver alone, as a segmenter cuts it from a depth camera's frame."""
 
     def __init__(self, surface: Surface, anterior: np.ndarray) -> None:
         self._surface, self._anterior, self._scene = surface, anterior, Scene(surface)
         self._centre = surface.vertices.mean(axis=0)
         self._radius = np.linalg.norm(surface.vertices - self._centre, axis=1).max()
 
-    def view(self, rng: np.random.Generator, pixel_mm: float = 1.5) -> View:
+    def view(self, rng: np.random.Generator, pixel_mm: float = 1.5) -> Case:
         """From anywhere within 60 degrees of anterior, showing 10 to 50% of the surface."""
         backward = direction_near(self._anterior, rng)
         distance = self._radius + rng.uniform(100, 300)
@@ -83,9 +94,8 @@ class Camera:
         behind_shaft = np.isfinite(shaft_ranges)
         lit = ~_holes(pixels, rng)
         shares = shares * (lit & ~behind_shaft)
-        window = _window(
-            pixels - aim, shares, rng.uniform(_LEAST_SHARE, np.clip(shares.sum(), _LEAST_SHARE, _MOST_SHARE)), rng
-        )
+        wanted = rng.uniform(_LEAST_SHARE, np.clip(shares.sum(), _LEAST_SHARE, _MOST_SHARE))
+        window = _window(pixels - aim, shares, wanted, rng)
 
         # Half of the time the user's segmenter has taken the instrument out, leaving its shadow.
         kept = window & lit & (~behind_shaft | (rng.random() < 0.5))
@@ -94,7 +104,7 @@ class Camera:
         ranges += 1.5 * rng.random() ** 2 * smooth_noise(pixels, rng.uniform(5, 15), rng)  # a stereo window's ripple
         ranges += rng.normal(0, rng.uniform(0.2, 1.5), len(ranges))
         ranges += (rng.random(len(ranges)) < rng.uniform(0, 0.03)) * rng.normal(0, 30, len(ranges))
-        return View(viewpoint + ranges[:, None] * rays, viewpoint, float(shares[window].sum()))
+        return Case(viewpoint + ranges[:, None] * rays, viewpoint, float(shares[window].sum()))
 
 
 def smooth_noise(points: np.ndarray, length_mm: float, rng: np.random.Generator) -> np.ndarray:

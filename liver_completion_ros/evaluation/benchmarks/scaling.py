@@ -15,7 +15,7 @@ import psutil
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.io.models import load_anatomy
-from liver_completion_ros.io.scans import read_scan
+from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.live.memory import release_free_pages
 from liver_completion_ros.processes import end_with
 
@@ -45,16 +45,15 @@ def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10)
             for size, reads in ((usual, factor), (factor * usual, 1)):
                 path = _write(what, size, Path(folder) / "input")
                 # A process's peak memory cannot be reset, and one that the fork server makes inherits none of ours.
-                with ProcessPoolExecutor(
-                    1, multiprocessing.get_context("forkserver"), end_with, (os.getpid(),)
-                ) as process:
+                context = multiprocessing.get_context("forkserver")
+                with ProcessPoolExecutor(1, context, end_with, (os.getpid(),)) as process:
                     results.append(Scaling(what, size, *process.submit(_measure, what, warm_up, path, reads).result()))
     return results
 
 
 def _measure(what: str, warm_up: Path, path: Path, reads: int) -> tuple[float, float]:
     """A run is `reads` reads, so that both sizes are timed for equally long: the best of short runs is partly luck."""
-    read = read_scan if what == "points" else load_anatomy
+    read = open_scan if what == "points" else load_anatomy
     read(warm_up)
     before_mb, seconds = psutil.Process().memory_info().rss / 1e6, []
     for _ in range(3):  # A virtual machine may be slow to hand out memory that it has not handed out before.
@@ -63,11 +62,7 @@ def _measure(what: str, warm_up: Path, path: Path, reads: int) -> tuple[float, f
             release_free_pages()  # A user's one read finds no memory ready, whatever its size.
             read(path)
         seconds.append((time.process_time() - start) / reads)
-    return min(seconds), _peak_mb() - before_mb
-
-
-def _peak_mb() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return min(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6 - before_mb
 
 
 def _write(what: str, size: int, stem: Path) -> Path:

@@ -1,8 +1,12 @@
 """Speed, beside the tools that one would otherwise use. Each part gives a table; all share the same simulated scans."""
 
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
+from pathlib import Path
 from statistics import median
 from time import perf_counter, process_time
 from typing import Any, TypeVar
@@ -15,23 +19,25 @@ from liver_completion_ros.completion.completer import FINE
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
 from liver_completion_ros.evaluation.baselines import BASELINES
 from liver_completion_ros.evaluation.benchmarks.scaling import USUAL_SIZES, measure_scaling
-from liver_completion_ros.evaluation.benchmarks.start_up import time_start_up
-from liver_completion_ros.evaluation.benchmarks.tracking import benchmark_tracking
-from liver_completion_ros.evaluation.benchmarks.tracking_peers import compare_tracking_steps
+from liver_completion_ros.evaluation.benchmarks.tracking import PEER_POINTS, PEERS, benchmark_tracking
 from liver_completion_ros.evaluation.outcomes import Method, our_method, rigid_method
-from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.evaluation.trials import Trial
 from liver_completion_ros.geometry.clouds import condense, spread_evenly
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
-from liver_completion_ros.patient.bundle import Bundle
+from liver_completion_ros.io.exports import ply_bytes
+from liver_completion_ros.io.meshes import NO_FACES
+from liver_completion_ros.patient.bundle import Bundle, save_bundle
 from liver_completion_ros.pipeline import Pipeline
-from liver_completion_ros.registration import pygoicp, threads
-from liver_completion_ros.registration.goicp import go_icp, warm_up_go_icp
-from liver_completion_ros.registration.icp import icp_many
-from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
+from liver_completion_ros.registration import threads
+from liver_completion_ros.registration.registrar import Registrar
+from liver_completion_ros.registration.search import pygoicp
+from liver_completion_ros.registration.search.goicp import go_icp, warm_up_go_icp
+from liver_completion_ros.registration.search.icp import icp_many
+from liver_completion_ros.registration.settings import RegistrationOptions
+from liver_completion_ros.reports.tables import Table
 
 GO_ICP_POINTS = 200
 _SAME_POSE_MM = 2.0
@@ -61,7 +67,16 @@ class Benchmarks:
         return Table("First pose, by stage", list(rows.values()), note)
 
     def start_up(self) -> Table:
-        return time_start_up(self._bundle, self._trials[0].points, self._device)
+        rows, command = [], [sys.executable, "-m", "liver_completion_ros.cli.main", "register", "--json"]
+        with tempfile.TemporaryDirectory() as folder:
+            save_bundle(self._bundle, bundle := Path(folder) / "patient.bundle")
+            (scan := Path(folder) / "scan.ply").write_bytes(ply_bytes(Surface(self._trials[0].points, NO_FACES)))
+            for run in 1, 2, 3:
+                started, arguments = perf_counter(), [str(bundle), str(scan), "--device", self._device]
+                with subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE) as process:
+                    seconds = perf_counter() - started if process.stdout and process.stdout.readline() else None
+                rows.append({"run": run, "result_s": seconds, "exit_s": perf_counter() - started})
+        return Table("`register`, from the shell", rows, "The first run after installing also compiles the kernels.")
 
     def first_pose(self) -> Table:
         """Every method's set-up is left out of its time."""
@@ -140,14 +155,13 @@ class Benchmarks:
 
     def tracking(self) -> Table:
         clouds = {"640x480 frame": None, "segmented, 15,000 points": 15_000}
-        rows = [
-            {"cloud": name} | benchmark_tracking(self._bundle, points=count, device=self._device)
-            for name, count in clouds.items()
-        ]
+        rows = [{"cloud": name} | benchmark_tracking(self._pipeline, count)[0] for name, count in clouds.items()]
         return Table("Tracking a simulated, breathing liver, without ROS", rows)
 
     def tracking_peers(self) -> Table:
-        return compare_tracking_steps(self._pipeline)
+        note = f"The peers fit a rigid pose to {PEER_POINTS:,} of them. Ours also deforms, judges and bounds it."
+        note += "" if "small_gicp" in PEERS else " small_gicp was skipped: `pip install small_gicp` adds it."
+        return Table("Tracking on 15,000 segmented points", benchmark_tracking(self._pipeline, 15_000, True), note)
 
     def scaling(self) -> Table:
         rows: list[dict[str, Any]] = [asdict(each) | {"what": f"reading {each.what}"} for each in measure_scaling()]
@@ -168,7 +182,7 @@ class Benchmarks:
 
         def register(points: np.ndarray, viewpoint: np.ndarray | None) -> np.ndarray:
             completion = self._pipeline.completer.complete(points)
-            search = registrar.go_icp(points, completion, registrar.seed(completion))
+            search = registrar.go_icp(points, completion)
             return np.eye(4) if search is None else invert(search.T_preop_scan)
 
         return rigid_method(register)

@@ -18,7 +18,6 @@ from liver_completion_ros.completion.network import OccupancyNetwork, VnOccNet
 from liver_completion_ros.completion.training import Trainer
 from liver_completion_ros.evaluation.experiments.pictures import Panels
 from liver_completion_ros.evaluation.experiments.study import Design, Findings, Study, mean_and_spread, rank_sum_p
-from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.shape_metrics import ShapeScores, compare_shapes
 from liver_completion_ros.geometry.clouds import condense
 from liver_completion_ros.geometry.surface import Surface
@@ -26,6 +25,7 @@ from liver_completion_ros.geometry.transforms import frame_along, random_rotatio
 from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.preparation.stages import simulate_samples
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
+from liver_completion_ros.reports.tables import Table
 from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.deformations import PAPER_LOADS, deform, random_stream
 from liver_completion_ros.simulation.views import fixed_viewpoints, paper_view
@@ -47,12 +47,12 @@ def run(study: Study, work: Workspace) -> Findings:
 
     trainings = {
         f"{name} {rotations}": partial(_train, study, architecture, design, rotations, samples, work.folder, name)
-        for (name, architecture, design), rotations in product(_networks(study), ("I", "Z", "SO3"))
+        for (name, (architecture, design)), rotations in product(_networks(study).items(), ("I", "Z", "SO3"))
     }
     on_cpu = choose_device(study.device).type == "cpu"
     weights = work.each("training", trainings, side_by_side=on_cpu)
     scores = work.gathered("completing", size.completions, _score, study, body, weights, chunk=1)["scores"]
-    by_run = {key: scores[:, number] for number, key in enumerate(product(_names(study), SETTINGS))}
+    by_run = {key: scores[:, number] for number, key in enumerate(product(_networks(study), SETTINGS))}
     cases = {
         f"{name} {'/'.join(setting)}": dict(zip(ShapeScores._fields, np.moveaxis(each, -1, 0), strict=True))
         for (name, setting), each in by_run.items()
@@ -60,16 +60,9 @@ def run(study: Study, work: Workspace) -> Findings:
     return Findings(_tables(study, cases), cases, _figure(study, body, weights))
 
 
-def _networks(study: Study) -> list[tuple[str, type[OccupancyNetwork], Design]]:
-    return [
-        (name + suffix, architecture, design)
-        for suffix, design in study.size.designs.items()
-        for name, architecture in _ARCHITECTURES.items()
-    ]
-
-
-def _names(study: Study) -> list[str]:
-    return [name for name, _, _ in _networks(study)]
+def _networks(study: Study) -> dict[str, tuple[type[OccupancyNetwork], Design]]:
+    pairs = product(study.size.designs.items(), _ARCHITECTURES.items())
+    return {name + suffix: (architecture, design) for (suffix, design), (name, architecture) in pairs}
 
 
 def _train(
@@ -104,7 +97,7 @@ def _test_views(study: Study, body: Body, index: int) -> tuple[Surface, list[np.
 
 def _completions(study: Study, weights: dict[str, Arrays], views: list[np.ndarray], index: int) -> Iterator[Surface]:
     """For each network, setting and view. The network gets the turned view as it is; its mesh is turned back."""
-    for (name, architecture, design), (trained, tested) in product(_networks(study), SETTINGS):
+    for (name, (architecture, design)), (trained, tested) in product(_networks(study).items(), SETTINGS):
         settings = {"network": asdict(design.network)}
         bundle = replace(study.bundle, settings=settings, weights=weights[f"{name} {trained}"])
         completer = Completer(bundle, study.device, architecture)
@@ -137,24 +130,21 @@ def _tables(study: Study, cases: dict[str, Arrays]) -> list[Table]:
             heading: rank_sum_p(*(np.nan_to_num(scores[key], nan=np.inf) for scores in pair))
             for key, (heading, _) in _COLUMNS.items()
         }
-        tests.append(
-            {"train/test": setting, "networks": " and ".join(name + suffix for name in _ARCHITECTURES), **p_values}
-        )
+        networks = " and ".join(name + suffix for name in _ARCHITECTURES)
+        tests.append({"train/test": setting, "networks": networks, **p_values})
     size = study.size
     note = (
         f"Simulated. Mean ± standard deviation over {size.completions} unseen deformations, five views each."
         f" Every network was trained on the same {size.deformations} deformations."
     )
-    return [
-        Table("Completion under rotations", rows, note),
-        Table("OccNet against VN-OccNet", tests, "p of Wilcoxon's rank-sum test, with a deformation as one sample."),
-    ]
+    test = "p of Wilcoxon's rank-sum test, with a deformation as one sample."
+    return [Table("Completion under rotations", rows, note), Table("OccNet against VN-OccNet", tests, test)]
 
 
 def _figure(study: Study, body: Body, weights: dict[str, Arrays]) -> Any:
     from matplotlib.figure import Figure
 
-    names, (truth, views) = _names(study), _test_views(study, body, 0)
+    names, (truth, views) = _networks(study), _test_views(study, body, 0)
     figure = Figure(figsize=(2.8 * len(SETTINGS), 2.8 * len(names) + 0.4), layout="constrained")
     figure.suptitle("The first test case, simulated: the scan (red), the truth (grey) and the completion (blue)")
     panels, meshes = Panels(truth, frame_along(body.anterior), views[0]), _completions(study, weights, views[:1], 0)

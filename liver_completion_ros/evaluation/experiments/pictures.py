@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from liver_completion_ros.evaluation.reports.painting import paint
 from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, frame_along, invert, rigid
+from liver_completion_ros.reports.painting import paint
 
 _TRUE, _FOUND = (0.75, 0.75, 0.75), (0.45, 0.72, 0.95)
 

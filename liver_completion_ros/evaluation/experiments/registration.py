@@ -6,11 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from liver_completion_ros.completion.completer import Completer
-from liver_completion_ros.evaluation.accuracy import WRONG_MM
 from liver_completion_ros.evaluation.experiments.pictures import Panels
 from liver_completion_ros.evaluation.experiments.study import Findings, Study, mean_and_spread, rank_sum_p
-from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.evaluation.trials import Truth
 from liver_completion_ros.geometry.transforms import (
@@ -22,10 +19,11 @@ from liver_completion_ros.geometry.transforms import (
     random_rigid,
     rigid,
 )
-from liver_completion_ros.pipeline import find, register_patch
+from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
-from liver_completion_ros.registration.patch import Patch
-from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
+from liver_completion_ros.registration.calibration import FAR_OFF_MM
+from liver_completion_ros.registration.settings import RegistrationOptions
+from liver_completion_ros.reports.tables import Table
 from liver_completion_ros.simulation.deformations import random_stream
 from liver_completion_ros.simulation.views import FIXED_VIEWPOINTS, fixed_viewpoints, paper_view
 
@@ -71,27 +69,24 @@ def _view(study: Study, truth: Truth, index: int, percent: int) -> np.ndarray:
 def _register(indices: range, study: Study, truth_of: TruthOf) -> list[Arrays]:
     """Each case is registered in a random pose. The poses come back in the truth's own frame."""
     bundle, found = study.bundle, []
-    completer, best = Completer(bundle, study.device), Registrar(bundle)
-    registrars = {method: Registrar(bundle, RegistrationOptions(method, study.solver)) for method in dict(_RUNS)}
+    options = {method: RegistrationOptions(method, study.solver, allow_unvalidated=True) for method in dict(_RUNS)}
+    options["best"] = RegistrationOptions(allow_unvalidated=True)
+    pipelines = {method: Pipeline(bundle, each, study.device) for method, each in options.items()}
     for index in indices:
         truth, T = truth_of(index), random_rigid(random_stream(study.seed, "test", index, _POSE_STREAM))
         poses, proven = [], []
-        for method, percent in _RUNS:
+        for method, percent in (*_RUNS, ("best", 30)):
             points = apply(T, _view(study, truth, index, percent))
-            completion = completer.complete(points) if method == "paper" else None
-            result = register_patch(registrars[method], Patch(points), completion)
+            result = pipelines[method].register(points)
             # Where a method finds no pose at all, it is scored as if it had only laid the liver on the scan.
-            centred = rigid(np.eye(3), points.mean(axis=0) - bundle.field.centre)
-            poses.append(invert(T) @ (centred if result.T_unchecked is None else result.T_unchecked))
+            centred, estimate = rigid(np.eye(3), points.mean(axis=0) - bundle.field.centre), result.unchecked
+            poses.append(invert(T) @ (centred if estimate is None else estimate.T_scan_preop))
             proven.append(result.search is not None and result.search.proven)
-        points = apply(T, _view(study, truth, index, 30))
-        estimate = find(best, Patch(points), completer.complete(points, mesh=False)).estimate
-        poses.append(invert(T) @ estimate.T_scan_preop)
         moved = [apply(pose, truth.targets_preop) for pose in poses]
-        moved.append(apply(invert(T), estimate.move(truth.targets_preop)))
+        moved.append(moved[-1] if estimate is None else apply(invert(T), estimate.move(truth.targets_preop)))
         moved.append(apply(fit_rigid(truth.targets_preop, truth.targets), truth.targets_preop))
         tre_mm = [mean_distance(each, truth.targets) for each in moved]
-        found.append({"tre_mm": np.array(tre_mm), "poses": np.array(poses), "proven": np.array(proven)})
+        found.append({"tre_mm": np.array(tre_mm), "poses": np.array(poses), "proven": np.array(proven[:-1])})
     return found
 
 
@@ -101,7 +96,7 @@ def _table(source: str, found: Arrays, samples: int) -> Table:
     for number, name in enumerate(_NAMES):
         errors = tre_mm[:, number]
         row = {"method": name, "TRE, mm": mean_and_spread(errors), "median": float(np.median(errors))}
-        row[f"over {WRONG_MM:.0f} mm"] = f"{np.mean(errors > WRONG_MM):.0%}"
+        row[f"over {FAR_OFF_MM:.0f} mm"] = f"{np.mean(errors > FAR_OFF_MM):.0%}"
         if number < len(_RUNS):
             row["gap closed"] = f"{found['proven'][:, number].mean():.0%}"
         if number < _PAPER:

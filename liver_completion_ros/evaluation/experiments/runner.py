@@ -15,11 +15,12 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.accuracy import trial_of
 from liver_completion_ros.evaluation.experiments import ablation, completion, registration
 from liver_completion_ros.evaluation.experiments.study import Study
-from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.files import written_whole
 from liver_completion_ros.preparation.progress import StageProgress
 from liver_completion_ros.preparation.workspace import holds_other_work, workspace_for
-from liver_completion_ros.registration.registrar import Registrar, RegistrationOptions
+from liver_completion_ros.registration.registrar import Registrar
+from liver_completion_ros.registration.settings import RegistrationOptions
+from liver_completion_ros.reports.tables import Table
 
 EXPERIMENTS = {"registration": registration, "ablation": ablation, "completion": completion}  # the quickest first
 
@@ -30,7 +31,7 @@ def run_experiments(names: Sequence[str], study: Study, out: Path, overwrite: bo
         raise InputError(f"experiment {unknown[0]!r}: choose among {', '.join(EXPERIMENTS)} and all")
     # A bad device or solver is named now, and not by a worker in an hour.
     choose_device(study.device)
-    Registrar(study.bundle, RegistrationOptions(solver=study.solver))
+    Registrar(study.bundle, RegistrationOptions(solver=study.solver, allow_unvalidated=True))
     keys = {name: _fingerprint(name, study) for name in EXPERIMENTS if name in names or "all" in names}
     for name, key in keys.items():
         written = any((out / f"{name}.{suffix}").exists() for suffix in ("json", "md", "png"))

@@ -7,10 +7,10 @@ import numpy as np
 from scipy.stats import ranksums
 
 from liver_completion_ros.completion.settings import NetworkSettings, TrainingSettings
-from liver_completion_ros.evaluation.reports.tables import Table
 from liver_completion_ros.evaluation.trials import Row, Truth
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.preparation.presets import PRESETS
+from liver_completion_ros.reports.tables import Table
 
 
 class Design(NamedTuple):
@@ -29,9 +29,10 @@ class Size:
     completions: int = 30  # test deformations, each seen from all five viewpoints
     registrations: int = 100  # test deformations, each seen from one viewpoint
     draws: int = 4  # of points, for each of a phantom's viewpoints
-    calibrations: int = 240  # held-out scans that calibrate each variant of the ablation
-    ablations: int = 100  # cases in each of its two main rows
-    side_rows: int = 40  # cases in each of its other rows: measured scans, and what is not this liver
+    variants: int | None = None  # of the ablation; all by default
+    calibrations: int = 96  # held-out scans, and as many negatives, that calibrate each variant of the ablation
+    ablations: int = 60  # cases in each of its three main rows
+    side_rows: int = 30  # cases in each of its other rows: measured scans, and what is not this liver
 
 
 _CPU, _PAPER, _SMOKE = (Design(PRESETS[name].network, PRESETS[name].training) for name in ("cpu", "paper", "smoke"))
@@ -64,7 +65,8 @@ SIZES = {
         completions=1,
         registrations=2,
         draws=1,
-        calibrations=4,
+        variants=2,
+        calibrations=2,
         ablations=1,
         side_rows=1,
     ),

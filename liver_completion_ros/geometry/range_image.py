@@ -1,0 +1,30 @@
+"""A cloud as its camera saw it, whether or not it came in rows and columns."""
+
+import numpy as np
+from scipy import ndimage
+
+from liver_completion_ros.geometry.transforms import frame_along
+
+_POINTS_IN_A_CELL, _MOST_CELLS_ACROSS = 2.5, 400
+_STEEPEST_SLOPE, _LEAST_JUMP_MM = 3.5, 6.0
+
+
+def at_depth_edges(points: np.ndarray, viewpoint: np.ndarray) -> np.ndarray:
+    """Which points lie at a jump in depth, or on a slope that the camera only grazes. Cameras are worst there."""
+    local = (points - viewpoint) @ frame_along(np.mean(points[::10] - viewpoint, axis=0))
+    ranges = np.linalg.norm(local, axis=1)
+    places = 2 * local[:, :2] / np.maximum(ranges + local[:, 2], 1e-9)[:, None]  # stereographic, so in radians
+    places -= places.min(axis=0)
+    cell = places.max() / 20 + 1e-9
+    for _ in range(2):  # from the area that the points fill
+        cells = (places / cell).astype(int)
+        filled = np.count_nonzero(np.bincount(cells[:, 0] * (cells[:, 1].max() + 1) + cells[:, 1]))
+        cell = max(cell * np.sqrt(_POINTS_IN_A_CELL * filled / len(points)), places.max() / _MOST_CELLS_ACROSS + 1e-9)
+    cells = (places / cell).astype(int)
+    shape = tuple(cells.max(axis=0) + 1)
+    flat = np.ravel_multi_index(tuple(cells.T), shape)
+    counts = np.bincount(flat, minlength=shape[0] * shape[1]).reshape(shape)
+    means = np.bincount(flat, ranges, counts.size).reshape(shape) / np.maximum(counts, 1)
+    nearest = ndimage.minimum_filter(np.where(counts > 0, means, np.inf), 3).ravel()[flat]
+    spans = ndimage.maximum_filter(means, 3).ravel()[flat] - nearest
+    return spans > _LEAST_JUMP_MM + _STEEPEST_SLOPE * 2 * cell * ranges

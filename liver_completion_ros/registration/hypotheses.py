@@ -1,0 +1,79 @@
+"""From every pose that a scan may have to the few that are worth a full fit."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+
+import numpy as np
+from scipy.special import log_expit
+
+from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.transforms import apply, rigid, unit
+from liver_completion_ros.registration.correspondences import Model
+from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
+from liver_completion_ros.registration.observations import Observations
+from liver_completion_ros.registration.prior import Prior
+from liver_completion_ros.registration.search.sweep import Sweep, distinct
+from liver_completion_ros.registration.settings import Level, Settings
+
+_MIRROR = np.diag([-1.0, 1.0, 1.0, 1.0])
+_FRONT_SHARE = 0.4
+
+
+class Hypotheses:
+    def __init__(
+        self, prior: Prior, model: Model, field: DistanceField, anterior: np.ndarray, settings: Settings
+    ) -> None:
+        self._prior, self._model, self._anterior, self._settings = prior, model, anterior, settings
+        self._sweep = Sweep(model, field, anterior)
+
+    def search(self, observations: Observations, proposals: Sequence[np.ndarray]) -> list[Fit]:
+        """Rough fits, the best first: from each `T_preop_scan` proposed, and from every other place, scale and hand."""
+        search, liver, points = self._settings.search, self._settings.explanations.liver, observations.points
+        mirrored = self._sweep(apply(_MIRROR, points), search.other_starts, _FRONT_SHARE) @ _MIRROR
+        starts = [Hypothesis(liver, T) for T in (*proposals, *self._sweep(points, search.starts), *mirrored)]
+        middle = self._prior.interior.mean(axis=0)
+        for scale in search.other_scales:
+            for T in self._sweep(points / scale, search.other_starts, _FRONT_SHARE):
+                T_scaled = rigid(T[:3, :3], middle + scale * (T[:3, 3] - middle))
+                starts.append(Hypothesis(liver, T_scaled, np.array([scale - 1])))
+        coarse, finer = (Estimator(self._model, self._settings, observations, at) for at in self._settings.levels[:2])
+        return self.refit(finer, self._ranked(coarse, starts))
+
+    def refit(self, estimator: Estimator, fits: list[Fit]) -> list[Fit]:
+        """The contenders among `fits`, at this estimator's level."""
+        return self._ranked(estimator, self._contenders(fits, estimator.level))
+
+    def kinds(self, fits: list[Fit]) -> tuple[list[Fit], list[Fit], list[Fit]]:
+        """Those near the first, those far from it, and those of the other hand."""
+        same_hand = np.array([fit.is_mirrored == fits[0].is_mirrored for fit in fits])
+        placements = self._placements(fits)
+        is_near = np.linalg.norm(placements - placements[0], axis=2).mean(axis=1) <= self._settings.search.distant_mm
+        near, distant = (list(compress(fits, same_hand & each)) for each in (is_near, ~is_near))
+        return near, distant, list(compress(fits, ~same_hand))
+
+    def _contenders(self, fits: list[Fit], level: Level) -> list[Fit]:
+        """The best of each kind stays in however far behind it is, since the verdict needs to know how far."""
+        kept, counts = [], (level.near, level.distant, max(level.distant // 3, 1))
+        for kind, count, apart_mm in zip(self.kinds(fits), counts, (4, 10, 10), strict=True):
+            if close := [fit for fit in kind if not fit.log_evidence < kind[0].log_evidence - level.behind]:
+                kept += [close[index] for index in distinct(self._placements(close), apart_mm, count)]
+        return kept
+
+    def _ranked(self, estimator: Estimator, starts: Sequence[Hypothesis]) -> list[Fit]:
+        fits = estimator.fit_all(starts)
+        fits = [replace(fit, log_evidence=fit.log_evidence + self._log_prior(fit, estimator)) for fit in fits]
+        return sorted(fits, key=lambda fit: -fit.log_evidence)
+
+    def _log_prior(self, fit: Fit, estimator: Estimator) -> float:
+        """Cameras see the front of a liver, and from outside it. Other fits are unlikely, but not ruled out."""
+        facing, ways = fit.inliers @ self._model.normals[fit.vertices] / (fit.inliers.sum() + 1e-9), [self._anterior]
+        if (viewpoint := estimator.observations.viewpoint) is not None:
+            ways.append(fit.T_preop_scan[:3, :3] @ unit(viewpoint - estimator.centre))
+        return float(np.maximum(log_expit(12 * (np.array(ways) @ facing + 0.15)), -8.0).sum())
+
+    def _placements(self, fits: list[Fit]) -> np.ndarray:
+        """Where each fit puts the probes, in the scan: (fits, probes, 3)."""
+        poses, coefficients = np.array([f.T_preop_scan for f in fits]), np.array([f.coefficients for f in fits], "f4")
+        moves = np.tensordot(coefficients, self._prior.probe_modes[..., : coefficients.shape[1]], (1, 2))
+        return (self._prior.probes + moves - poses[:, None, :3, 3]) @ poses[:, :3, :3]

@@ -1,0 +1,188 @@
+"""Go-ICP's inner search: the least cost that any translation can give a cube of rotations.
+
+The cost is the trimmed sum of squares of the field as it is interpolated, and the bounds hold for exactly that. A
+trilinear look-up is the mean over u in [0, 1)^3 of the node at floor(x / h + u). Two places d apart thus read nodes
+that are at most sqrt(d^2 + 3 h^2 / 4) apart on average, and nodes of a distance field differ by no more than they are
+apart. The slope is also at most 1 along each axis, which gives sqrt(3) d. Both limits carry over outside the grid,
+where the field is the length of (its value at the nearest place in the grid, the way there).
+"""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from liver_completion_ros.geometry.compiled import compiled, f32, helper
+from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.registration.search.kernels import (
+    cell_buffers,
+    interpolate,
+    read_cells,
+    trimmed_count,
+    trimmed_sum,
+)
+from liver_completion_ros.registration.threads import run_ranges
+
+_ROUNDING_MM = 1e-3  # covers float32
+_LEAF_SHARE = 0.3  # translations are split until they blur a point by this share of what the rotations do
+_SETTLE_FOR = 0.5
+_MOST_BOXES = 4096  # for one cube, so that none holds up a deadline
+_DEEPEST = 96
+
+
+class CubeBounds(NamedTuple):
+    lower_mm: np.ndarray  # no pose of the cube has a lower RMS; at most the cut-off
+    translation: np.ndarray  # the most promising one found
+    misfit_mm: np.ndarray  # the mean distance there, at the cube's centre
+    look_ups: int
+
+
+class Bounder:
+    """Lower bounds for poses `R @ point + t` of `points`, which are best centred on the origin."""
+
+    def __init__(self, points: np.ndarray, field: DistanceField, trim: float) -> None:
+        self._xyz = np.ascontiguousarray(points.T, dtype=f32)
+        self._radii = np.linalg.norm(self._xyz, axis=0)
+        self._dropped = trimmed_count(len(points), trim)
+        self._kept = len(points) - self._dropped
+        self._field, self._values = field, np.ascontiguousarray(field.values, dtype=f32)
+        self._steepness, self._slab_minima = _survey(field)
+
+    def bound(
+        self, rotations: np.ndarray, half_sides: np.ndarray, known_mm: np.ndarray, cutoff_mm: float
+    ) -> CubeBounds:
+        """Bound cubes of rotation vectors, given their centres as matrices and the bounds known from their parents."""
+        turned = rotations.astype(f32) @ self._xyz
+        chords = 2 * np.sin(np.minimum(np.sqrt(3) * half_sides, np.pi) / 2)
+        blur = chords.astype(f32)[:, None] * self._radii + f32(_ROUNDING_MM)
+        cutoff = cutoff_mm**2 * self._kept
+        boxes = self._translation_boxes(turned, blur, cutoff)
+        found = np.zeros((len(rotations), 6))
+        found[:, 0] = known_mm**2 * self._kept
+        grid = self._values, f32(self._field.spacing_mm), f32(self._steepness)
+        run_ranges(_bound_range, len(found), turned, blur, boxes, *grid, self._dropped, cutoff, found)
+        lower_mm = np.where(found[:, 0] < cutoff, np.sqrt(found[:, 0] / self._kept), cutoff_mm)
+        look_ups = int(found[:, 5].sum()) * len(self._radii)
+        return CubeBounds(lower_mm, found[:, 1:4] + self._field.origin, found[:, 4], look_ups)
+
+    def random_translations(self, rotations: np.ndarray, cutoff_mm: float, rng: np.random.Generator) -> np.ndarray:
+        """For each rotation, a translation from the box that holds all those with an RMS below the cut-off."""
+        turned = rotations.astype(f32) @ self._xyz
+        boxes = self._translation_boxes(turned, np.zeros_like(turned[:, 0]), cutoff_mm**2 * self._kept)
+        return self._field.origin + boxes[:, 0] + rng.random((len(boxes), 3)) * (boxes[:, 1] - boxes[:, 0])
+
+    def _translation_boxes(self, turned: np.ndarray, blur: np.ndarray, cutoff: float) -> np.ndarray:
+        """For each cube, the low and high corner of a box that holds every translation cheaper than `cutoff`.
+
+        Beyond the box, the dropped points and `strays` more lie where the field exceeds `far_mm`, which costs more.
+        """
+        strays = max(self._kept // 8, 1)
+        far_mm, spacing = np.sqrt(cutoff / strays) + _ROUNDING_MM, self._field.spacing_mm
+        low, high = np.empty(3), np.empty(3)
+        for axis, minima in enumerate(self._slab_minima):
+            near = np.flatnonzero(minima <= max(far_mm, minima.min()))
+            low[axis] = (near[0] - 1) * spacing if near[0] > 0 else -far_mm
+            high[axis] = near[-1] * spacing + (spacing if near[-1] < len(minima) - 1 else far_mm)
+        rank = self._dropped + strays - 1
+        lowest = np.partition(turned + blur[:, None], rank, axis=2)[:, :, rank]
+        highest = -np.partition(blur[:, None] - turned, rank, axis=2)[:, :, rank]
+        return np.stack([low - lowest, high - highest], axis=1)
+
+
+_surveys: WeakKeyDictionary[DistanceField, tuple[float, list[np.ndarray]]] = WeakKeyDictionary()
+
+
+def _survey(field: DistanceField) -> tuple[float, list[np.ndarray]]:
+    """How much faster than a distance the field can change, and its least value in each slab along each axis."""
+    if field not in _surveys:
+        slope = max(float(np.abs(np.diff(field.values, axis=axis)).max()) for axis in range(3)) / field.spacing_mm
+        # Steeper than 1 is no distance (a sign is wrong somewhere), and then only the slope itself can be relied on.
+        steepness = max(slope, 1.0) if slope < 1.001 else np.sqrt(3) * slope
+        _surveys[field] = steepness, [field.values.min(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
+    return _surveys[field]
+
+
+@compiled
+def _bound_range(
+    start: int,
+    stop: int,
+    turned: np.ndarray,
+    blur: np.ndarray,
+    boxes: np.ndarray,
+    values: np.ndarray,
+    spacing_mm: float,
+    steepness: float,
+    dropped: int,
+    cutoff: float,
+    found: np.ndarray,
+) -> None:
+    """Depth-first branch and bound over boxes of translations, halving the longest side, the better half first.
+
+    A row of `found` is the lower bound (on entry, the one known), a translation, its misfit and the boxes visited.
+    """
+    stack = np.empty((_DEEPEST, 8))  # centre, half sides, lower bound, misfit
+    count = turned.shape[2]
+    scratch = cell_buffers(count), np.empty(count, f32)
+    for cube in range(start, stop):
+        xyz, cube_blur = turned[cube], blur[cube]
+        known, best, visited, top = found[cube, 0], cutoff, 0, 0
+        leaf2 = (_LEAF_SHARE * cube_blur.sum() / count) ** 2
+        for axis in range(3):
+            stack[0, axis] = (boxes[cube, 1, axis] + boxes[cube, 0, axis]) / 2
+            stack[0, 3 + axis] = (boxes[cube, 1, axis] - boxes[cube, 0, axis]) / 2
+        stack[0, 6] = known if min(stack[0, 3], stack[0, 4], stack[0, 5]) >= 0 else cutoff
+        stack[0, 7] = found[cube, 4] = 1e30
+        while top >= 0:
+            box = stack[top]
+            if box[6] >= best:
+                top -= 1
+            elif box[3] ** 2 + box[4] ** 2 + box[5] ** 2 <= leaf2 or visited >= _MOST_BOXES or top == _DEEPEST - 1:
+                # The cube stays open now, and its bound only orders the search: settle for one that is quick to show.
+                best = max(box[6] * _SETTLE_FOR, known)
+                found[cube, 1], found[cube, 2], found[cube, 3], found[cube, 4] = box[0], box[1], box[2], box[7]
+            else:
+                other = stack[top + 1]
+                _halve(box, other)
+                _bound_box(xyz, cube_blur, values, spacing_mm, steepness, dropped, scratch, box)
+                _bound_box(xyz, cube_blur, values, spacing_mm, steepness, dropped, scratch, other)
+                if (box[6], box[7]) < (other[6], other[7]):
+                    for i in range(8):
+                        box[i], other[i] = other[i], box[i]
+                top, visited = top + 1, visited + 2
+        found[cube, 0], found[cube, 5] = best, visited
+
+
+@helper
+def _halve(box: np.ndarray, other: np.ndarray) -> None:
+    axis = 0 if box[3] >= max(box[4], box[5]) else 1 if box[4] >= box[5] else 2
+    box[3 + axis] /= 2
+    for i in range(8):
+        other[i] = box[i]
+    box[axis] -= box[3 + axis]
+    other[axis] += box[3 + axis]
+
+
+@helper
+def _bound_box(
+    xyz: np.ndarray,
+    blur: np.ndarray,
+    values: np.ndarray,
+    spacing_mm: float,
+    steepness: float,
+    dropped: int,
+    scratch: tuple,
+    box: np.ndarray,
+) -> None:
+    """Raise the box's lower bound, and set its misfit."""
+    (cells, places, corners), squares = scratch
+    read_cells(values, spacing_mm, xyz, (box[0], box[1], box[2]), cells, places, corners)
+    half_diagonal, total = f32(np.sqrt(box[3] ** 2 + box[4] ** 2 + box[5] ** 2)), f32(0)
+    for n in range(len(squares)):
+        within = interpolate(places, corners, n)[0]
+        distance = np.sqrt(within * within + places[3, n] ** 2 + places[4, n] ** 2 + places[5, n] ** 2)
+        total += distance
+        moved2 = (blur[n] + half_diagonal) * (blur[n] + half_diagonal)
+        change = steepness * np.sqrt(moved2 + min(f32(2) * moved2, f32(0.75) * spacing_mm * spacing_mm))
+        least = max(distance - change, f32(0))
+        squares[n] = least * least
+    box[6], box[7] = max(box[6], trimmed_sum(squares, dropped)[0]), total / len(squares)

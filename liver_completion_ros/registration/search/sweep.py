@@ -1,0 +1,47 @@
+"""Other places on the liver that a patch could have come from: what a verdict on ambiguity must know."""
+
+import numpy as np
+from scipy.spatial.distance import cdist
+from scipy.spatial.transform import Rotation
+
+from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.transforms import frame_along, invert, own_frame, rigid
+from liver_completion_ros.registration.correspondences import Model
+from liver_completion_ros.registration.search.icp import icp_many
+
+_ANCHORS = 160  # some 25 mm apart
+_SPINS = 10
+
+
+class Sweep:
+    """Lays the patch on the liver everywhere, in every heading and either side up, and lets ICP settle it."""
+
+    def __init__(self, model: Model, field: DistanceField, anterior: np.ndarray) -> None:
+        self._field, hubs = field, model.hubs[:_ANCHORS]
+        spins = Rotation.from_rotvec(np.outer(np.arange(_SPINS) * 2 * np.pi / _SPINS, [0, 0, 1])).as_matrix()
+        turns = np.array([rigid(spin * side, np.zeros(3)) for spin in spins for side in ([1, 1, 1], [1, -1, -1])])
+        hubs = hubs[np.argsort(-model.normals[hubs] @ anterior)]
+        anchors = np.array([rigid(frame_along(model.normals[hub]), model.vertices[hub]) for hub in hubs])
+        self._T_preop_anchor = (anchors[:, None] @ turns).reshape(-1, 4, 4)
+
+    def __call__(self, points: np.ndarray, count: int, share: float = 1.0) -> np.ndarray:
+        """The best distinct poses `T_preop_scan` of evenly ordered points, on the foremost `share` of the liver."""
+        middle = points[np.argmin(np.linalg.norm(points - points.mean(axis=0), axis=1))]
+        around = points[np.argsort(np.linalg.norm(points - middle, axis=1))[: max(len(points) // 4, 8)]]
+        poses = self._T_preop_anchor[: round(share * len(self._T_preop_anchor))]
+        poses = poses @ invert(rigid(own_frame(around)[:3, :3], middle))
+        for used, iterations, kept in ((32, 7, 16 * count), (64, 12, 8 * count)):
+            poses, rms = icp_many(points[:used], self._field, poses, iterations, trim=0.15)
+            poses = poses[np.argsort(rms)[:kept]]
+        placed = np.einsum("kij,nj->kni", poses[:, :3, :3], points[:8]) + poses[:, None, :3, 3]
+        return poses[distinct(placed, 10.0, count)]
+
+
+def distinct(placements: np.ndarray, apart_mm: float, count: int) -> list[int]:
+    """Of point sets (k, n, 3) in order of merit, the first `count` that lie an RMS of `apart_mm` from all better."""
+    flat = placements.reshape(len(placements), -1) / np.sqrt(placements.shape[1])
+    free, chosen = np.ones(len(flat), bool), list[int]()
+    while free.any() and len(chosen) < count:
+        chosen.append(int(np.argmax(free)))
+        free &= cdist(flat[chosen[-1:]], flat)[0] > apart_mm
+    return chosen

@@ -1,0 +1,248 @@
+"""The constants of the search, the fit and the verdict. A bundle stores those that it was calibrated with.
+
+Lengths are in mm. Evidence is in nats. A spectrum pairs correlation lengths with variances.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from liver_completion_ros.errors import InputError
+from liver_completion_ros.patient.bundle import Bundle
+
+METHODS = ("best", "paper", "no-completion")
+SOLVERS = ("builtin", "pygoicp")
+Spectrum = tuple[tuple[float, float], ...]
+
+
+@dataclass(frozen=True)
+class RegistrationOptions:
+    """What the user chooses."""
+
+    method: str = "best"
+    solver: str = "builtin"
+    max_error_bound_mm: float = 40.0
+    deadline_s: float | None = None  # for Go-ICP. Without one it has a work budget, and results repeat
+    allow_unvalidated: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        for name, value, choices in (("method", self.method, METHODS), ("solver", self.solver, SOLVERS)):
+            if value not in choices:
+                raise InputError(f"{name} {value!r}: choose from {', '.join(choices)}")
+        if not self.max_error_bound_mm > 0:
+            raise InputError(f"max_error_bound_mm {self.max_error_bound_mm}: must be above zero")
+
+
+class SearchSettings(NamedTuple):
+    uses_network: bool = True
+    go_icp_points: int = 128
+    go_icp_budget: int = 1_000_000
+    starts: int = 36  # the poses that the sweep hands on
+    # The sweep is repeated on the liver's front, for the scan mirrored and at these scales.
+    other_starts: int = 6
+    other_scales: tuple[float, ...] = (0.82, 1.21)
+    distant_mm: float = 20.0  # two fits this far apart, on average over the volume, are different poses
+
+
+class Level(NamedTuple):
+    """How many hypotheses, points and unknowns a round of fits takes, and for how long."""
+
+    near: int  # hypotheses near the best
+    distant: int  # and far from it
+    behind: float  # how far behind the best of its kind one may be
+    points: int
+    modes: int
+    smooth_shapes: int
+    blotches: int
+    edge_shapes: int  # with none, it uses no rays
+    least_iterations: int
+    most_iterations: int
+    wary_mm: float  # the first steps allow this much noise, for a point that seems an outlier may only be misplaced
+
+
+class Levels(NamedTuple):
+    coarse: Level = Level(0, 0, 0.0, 72, 12, 6, 0, 0, 4, 4, 4.0)  # for every hypothesis
+    middle: Level = Level(4, 12, 60.0, 110, 20, 10, 0, 0, 4, 8, 2.0)
+    fine: Level = Level(2, 2, 12.0, 300, 80, 24, 72, 16, 5, 14, 1.2)
+    subsamples: int = 3  # of a dense scan
+    outline_rays: int = 32
+    free_rays: int = 40
+
+
+class Noise(NamedTuple):
+    least_mm: float = 0.45  # the modes and the mesh cannot follow a surface closer than this
+    tails: float = 8.0  # Student's degrees of freedom
+    outlier_density: float = 0.08 / 80  # per mm: some 8% of the points, anywhere within 40 mm of the surface
+
+
+class Grade(NamedTuple):
+    """The usual size of a kind of camera's errors."""
+
+    smear: float  # as a share of the liver blurred over about 8 mm
+    offset_mm: float  # along the normals
+    bias_mm: float  # along the rays
+    smooth_mm: float
+    blotch_mm: float
+    edge_mm: float  # of the outline
+    border_mm: float  # of the points at the scan's border
+    share: float  # of all cameras
+
+
+class CameraPrior(NamedTuple):
+    grades: tuple[Grade, ...] = (
+        Grade(0.1, 0.2, 0.5, 0.5, 0.2, 1.2, 0.1, 0.6),
+        Grade(0.25, 0.6, 1.0, 1.3, 0.6, 2.5, 0.3, 0.37),
+        Grade(0.6, 2.0, 2.2, 2.3, 1.3, 3.5, 1.8, 0.03),
+    )
+    # For smooth errors, blotches, edges and borders: as how many observations the usual size counts, and its most.
+    weights: tuple[float, ...] = (10.0, 4.0, 4.0, 4.0)
+    most: tuple[float, ...] = (1.35, 1.5, 1.5, 1.5)
+    blotch_tails: float = 2.5
+    smear_tails: float = 4.0
+    spectrum: Spectrum = ((20.0, 0.5), (50.0, 0.5))
+    edge_spectrum: Spectrum = ((25.0, 0.7), (1000.0, 0.8))
+
+
+class ShapePrior(NamedTuple):
+    broad_modes: int = 20  # They have a scale apart from the rest, so that a dent does not pass for a large bend.
+    weights: tuple[float, ...] = (6.0, 3.0)  # of the broad modes and the rest, as for the camera
+    most: tuple[float, ...] = (2.5, 3.0)
+    relief_spectrum: Spectrum = ((22.0, 0.3), (55.0, 0.7))
+    relief_weight: float = 10.0
+    most_relief: float = 3.0
+    least_volume_ratio: float = 0.1  # A fit that crushes tissue further is made again with stiffer tissue.
+    network_error: tuple[float, float] = (0.035, 1.8)  # of the network's pose at the scan: rad and mm
+
+
+class DentPrior(NamedTuple):
+    least_mm: float = 4.0
+    depth_mm: float = 9.0  # a standard deviation
+    cost: float = 6.0  # for there being one, at that place and of that size
+
+
+class Explanation(NamedTuple):
+    """A prior on what was scanned. A pair is a mean and a standard deviation."""
+
+    scale: tuple[float, float] = (0.0, 0.012)  # of the scan's size, less one
+    scale_tails: float = 4.0
+    cover_mm: tuple[float, float] = (0.0, 0.0)  # the thickness of what lies on the liver
+    relief_mm: float = 0.0  # how far the surface departs from the liver's, smoothly
+    bumps_mm: float = 0.0  # and in detail
+    deformation: float = 1.0  # in units of the simulations' usual size
+
+
+class Explanations(NamedTuple):
+    liver: Explanation = Explanation()
+    smaller: Explanation = Explanation(scale=(-0.18, 0.05))
+    larger: Explanation = Explanation(scale=(0.21, 0.06))
+    draped: Explanation = Explanation(cover_mm=(9.0, 2.5))
+    fat: Explanation = Explanation(cover_mm=(6.0, 2.0), relief_mm=6.0)
+    reshaped: Explanation = Explanation(
+        scale=(0.0, 0.08), scale_tails=1e6, relief_mm=7.0, bumps_mm=0.7, deformation=2.0
+    )
+
+
+class NullModel(NamedTuple):
+    spectrum: Spectrum = ((12.0, 0.05), (25.0, 0.35), (50.0, 0.6))
+    quadric_cost: float = 20.0  # for nine numbers, each found to about a tenth of its range
+    outline_cost: float = 2.3  # for each ray of a smooth outline, which its neighbours place to about 2.5 mm
+
+
+class VerdictSettings(NamedTuple):
+    least_points: int = 100
+    least_visible_share: float = 0.1  # Nothing smaller is simulated, so nothing is known of its errors.
+    # The log odds of the bare liver against each rival, before a scan is seen. Another pose or a mirror image would be
+    # far off, so the scan must rule it out. A cover or a scale is allowed for in the bounds until the scan proves it.
+    elsewhere_odds: float = -8.0
+    mirrored_odds: float = -8.0
+    covered_odds: float = 8.0
+    scale_odds: float = 1.0
+    weights: tuple[float, ...] = (1.0, 6.0, 9.8, -5.3, -7.8, -300.0)  # of `Evidence.score`: fitted to simulated scans
+    see_through: tuple[float, float] = (0.02, 0.12)  # the range in which that share counts
+    # What is assumed where the frame shows nothing behind the liver, and where the network has no say.
+    usual_see_through: float = 0.035
+    usual_off_network_mm: float = 6.0
+    negatives_passed: float = 0.01  # by a bundle's threshold, unless that would be under the lowest
+    lowest_threshold: float = 6.0
+    convincing_score: float = 17.0  # No further part of the frame is searched.
+
+
+class BoundSettings(NamedTuple):
+    model_error_mm: float = 1.3  # along each axis: what no number of points can average away
+    per_residual: float = 0.4  # and this much of the scan's RMS distance from the fit
+    temper: float = 3.0  # Evidence counts points as independent, and so overstates its case.
+    most_mean_mm: float = 24.0
+
+
+class Tracking(NamedTuple):
+    """The priors are those of the change since a registration. They start near none, and may grow far."""
+
+    level: Level = Level(0, 0, 0.0, 200, 48, 20, 0, 0, 2, 5, 0.0)
+    noise: Noise = Noise(least_mm=0.08)
+    camera: CameraPrior = CameraPrior((Grade(1e-3, 0.02, 0.02, 0.1, *[1.0] * 4),), (1.0,) * 4, (20.0, 1.0, 1.0, 1.0))
+    shape: ShapePrior = ShapePrior(weights=(1.0, 1.0), most=(80.0, 80.0), relief_weight=1.0, most_relief=8.0)
+    change: Explanation = Explanation(scale=(0.0, 1e-4), deformation=0.03)
+    rigid: Explanation = Explanation(scale=(0.0, 1e-4), deformation=1e-4)
+    cover: Explanation = Explanation(scale=(0.0, 1e-4), cover_mm=(0.0, 4.0), relief_mm=1.0, deformation=0.03)
+    step: tuple[float, float] = (0.01, 1.0)  # from one fit to the next, where the view leaves it open: rad and mm
+    still_mm: float = 1.0  # That step grows in proportion for a surface that has moved further.
+    gate_mm: float = 5.0  # how far from its site a point may be
+    wide_gates_mm: tuple[float, ...] = (15.0, 15.0, 10.0, 8.0)
+    settled_mm: float = 1.2  # Sites that were further off are looked at again after the fit.
+    least_sites: int = 12
+    least_visible_afresh: float = 0.6
+    visible_without_penalty: float = 0.8
+    least_misfit_mm: float = 0.5  # that is worth a question
+    least_cover_mm: float = 1.5
+    temper: float = 30.0  # as for the bounds
+    stale_mm: float = 2.0  # After this much deformation, a new registration is wanted.
+    uncertainty: float = 2.0  # the factor on the change's standard deviations
+    per_misfit: float = 2.5  # Inside, tissue moves several times what a fit leaves unexplained.
+    blend: float = 0.85  # what is left of the step to a new registration after each frame
+
+
+class Settings(NamedTuple):
+    search: SearchSettings = SearchSettings()
+    levels: Levels = Levels()
+    noise: Noise = Noise()
+    camera: CameraPrior = CameraPrior()
+    shape: ShapePrior = ShapePrior()
+    dent: DentPrior = DentPrior()
+    explanations: Explanations = Explanations()
+    null_model: NullModel = NullModel()
+    verdict: VerdictSettings = VerdictSettings()
+    bounds: BoundSettings = BoundSettings()
+    tracking: Tracking = Tracking()
+
+
+class Calibration(NamedTuple):
+    """What one patient's held-out simulations set, and the settings for which it holds."""
+
+    least_score: float = 0.0
+    bound_scale: float = 1.0  # takes the fit's own standard deviations to honest ones
+    settings: Settings = Settings()
+    network_trust: float = 1.0  # under one for a network that is usually far off, so that its dissent counts less
+
+
+def usable_calibration(bundle: Bundle, allow_unvalidated: bool) -> Calibration:
+    """Every way to a pose passes here."""
+    if bundle.needs_upgrade:
+        raise InputError("the bundle is from an earlier release: run `liver-completion upgrade BUNDLE --out NEW` once")
+    if not bundle.validation["passed"] and not allow_unvalidated:
+        raise InputError(
+            f"the bundle failed its own validation ({bundle.validation['reason']}); "
+            "for a test without a patient, give --allow-unvalidated, or allow_unvalidated:=true"
+        )
+    return from_json(bundle.calibration, Calibration())
+
+
+def to_json(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        return {name: to_json(each) for name, each in value._asdict().items()}
+    return [to_json(each) for each in value] if isinstance(value, tuple) else value
+
+
+def from_json(content: Any, like: Any) -> Any:
+    """The inverse of `to_json`, with the types of `like`."""
+    if hasattr(like, "_asdict"):
+        return type(like)(*(from_json(content[name], each) for name, each in like._asdict().items()))
+    return tuple(from_json(each, like[0]) for each in content) if isinstance(like, tuple) else type(like)(content)

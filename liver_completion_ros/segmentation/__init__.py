@@ -1,0 +1,1 @@
+"""Which points of a frame may be the liver."""
