@@ -9,7 +9,8 @@ demo: $(READY)
 
 # The prefix lets the launch tests find the package without a colcon build.
 test: $(READY)
-	AMENT_PREFIX_PATH="$(CURDIR)/.venv$${AMENT_PREFIX_PATH:+:$$AMENT_PREFIX_PATH}" $(BIN)/python -m pytest
+	AMENT_PREFIX_PATH="$(CURDIR)/.venv$${AMENT_PREFIX_PATH:+:$$AMENT_PREFIX_PATH}" $(BIN)/python -m pytest \
+		--numprocesses 2 --dist loadfile
 
 # On the oldest Python and the lower bound of every dependency. It downloads several GB.
 test-oldest:

@@ -65,7 +65,7 @@ def thin(values: np.ndarray, count: int) -> np.ndarray:
     """
     if len(values) <= count:
         return values
-    starts = np.arange(count + 1) * len(values) // count
+    starts = np.arange(count + 1) * len(values) // max(count, 1)
     return values.take(starts[:-1] + (_jitter(count) * np.diff(starts)).astype(int), axis=0)
 
 

@@ -99,10 +99,11 @@ class Tracker:
         covariance = own.uncertainty**2 * estimate.covariance + np.outer(self._lag, self._lag)
         if cover := self.reference.as_cover(change):
             margin = cover.log_evidence - change.fit.log_evidence
-            if margin > 0 and (cover.cover_mm or 0) > own.least_cover_mm:
+            # After a loss the bare liver must lead clearly, or a cover on the verge of proof would flicker.
+            if margin > (0 if self._is_unbroken else -own.temper) and (cover.cover_mm or 0) > own.least_cover_mm:
                 return refusal(Reason.COVERED)
             step = estimate.step_to(self.reference.estimate(cover))
-            covariance += expit(margin / own.temper) * np.outer(step, step)
+            covariance += own.uncertainty**2 * expit(margin / own.temper) * np.outer(step, step)
         # What is hidden may have deformed unseen, so the bounds grow as if fewer points had been registered.
         covariance += self._registered.covariance * max(own.visible_without_penalty / sight.visible_share, 1)
         covariance[3:6, 3:6] += (own.per_misfit * change.misfit_mm) ** 2 * np.eye(3)
