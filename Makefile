@@ -9,8 +9,8 @@ demo: $(READY)
 
 # The prefix lets the launch tests find the package without a colcon build.
 test: $(READY)
-	AMENT_PREFIX_PATH="$(CURDIR)/.venv$${AMENT_PREFIX_PATH:+:$$AMENT_PREFIX_PATH}" $(BIN)/python -m pytest \
-		--numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 AMENT_PREFIX_PATH="$(CURDIR)/.venv$${AMENT_PREFIX_PATH:+:$$AMENT_PREFIX_PATH}" $(BIN)/python -m pytest \
+		--numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # On the oldest Python and the lower bound of every dependency. It downloads several GB.
 test-oldest:
