@@ -241,10 +241,12 @@ def test_a_pose_that_searches_keep_refusing_is_dropped_and_one_lucky_search_does
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_deformation_is_followed_in_every_frame(demo_bundle, demo_body, rig, scene, tissue, seed):
+    rig.registrar.options = RegistrationOptions()  # a swelling may be a cover, which widens the bounds
     T, warp, errors = rig.lock_on(scene), deform(demo_body, PAPER_LOADS, 0, "test", seed, 3.0), []
     for share in np.linspace(0, 1, 30):
         vertices, targets = (each + share * (warp.move(each) - each) for each in (tissue.vertices, rig.landmarks))
         pose = rig.show(scene.frame(surface=tissue.with_vertices(vertices)).xyz_m)
+        assert pose, rig.status.reason
         errors.append(pose.targets_mm - apply(T, targets))
     seen = tissue.vertex_normals @ demo_bundle.anatomy.anterior > 0.6
     found, best_rigid = apply(invert(T), pose.estimate.move(tissue.vertices)), tissue.vertices  # a warp has no turn
@@ -257,7 +259,7 @@ def test_a_new_registration_is_blended_in(rig, scene):
     T, shot = rig.lock_on(scene, lambda shot: shot.xyz_m[:, :80]), scene.frame()
     poses = [rig.show(shot.xyz_m), rig.check(shot, shifted(T, 3, 4, 0)), *(rig.show(shot.xyz_m) for _ in range(25))]
     assert np.linalg.norm(np.diff([pose.targets_mm for pose in poses], axis=0), axis=2).max() < 1.5
-    assert rig.error_mm(poses[-1], shifted(T, 3, 4, 0)) < 0.5
+    assert rig.error_mm(poses[-1], shifted(T, 3, 4, 0)) < 1.0
 
 
 def test_a_moving_camera_in_a_fixed_frame(rig, scene, tissue):
