@@ -16,7 +16,7 @@ from liver_completion_ros.geometry.isosurface import isosurface
 from liver_completion_ros.geometry.solids import contains
 from liver_completion_ros.geometry.transforms import apply, mean_distance, random_rigid
 from liver_completion_ros.preparation.presets import PRESETS
-from liver_completion_ros.simulation.cases import simulated_case
+from liver_completion_ros.simulation.cases import patch_case
 from liver_completion_ros.simulation.deformations import PAPER_LOADS, deform
 from liver_completion_ros.simulation.sampling import training_arrays
 
@@ -24,9 +24,9 @@ from liver_completion_ros.simulation.sampling import training_arrays
 @pytest.fixture(scope="module")
 def cases(demo_body):
     rng = np.random.default_rng(0)
-    return [
-        simulated_case(demo_body, deform(demo_body, PAPER_LOADS, 0, "test", i, 2.0), "paper", rng) for i in range(4)
-    ]
+    moves = [deform(demo_body, PAPER_LOADS, 0, "test", i, 2.0).move for i in range(4)]
+    liver = demo_body.surface, demo_body.anterior
+    return [patch_case(*liver, move, False, rng).transformed(random_rigid(rng)) for move in moves]
 
 
 def outputs(network, points, queries):

@@ -19,7 +19,7 @@ from liver_completion_ros.simulation.elements import Elements, Material
 from liver_completion_ros.simulation.loads import LOADS, paper_load
 from liver_completion_ros.simulation.sampling import training_arrays
 from liver_completion_ros.simulation.solver import Load, Springs, solve
-from liver_completion_ros.simulation.views import Camera, paper_view, smooth_noise
+from liver_completion_ros.simulation.views import PatchCamera, direction_near, paper_view, smooth_noise
 
 TISSUE = Material(young_kpa=3.0, poisson=0.35)
 
@@ -147,17 +147,18 @@ def test_a_broken_mesh_deforms_like_the_whole_one(demo_bundle, tmp_path):
 def test_the_papers_view_is_300_forward_points_near_its_viewpoint(demo_body):
     rng, field = np.random.default_rng(0), demo_body.field
     for _ in range(5):
-        view = paper_view(demo_body.surface, demo_body.anterior, rng, noise_mm=0.0)
+        viewpoint = demo_body.surface.centroid + 250 * direction_near(demo_body.anterior, rng)
+        view = paper_view(demo_body.surface, demo_body.anterior, rng, noise_mm=0.0, viewpoint=viewpoint)
         assert view.points.shape == (300, 3) and np.abs(field(view.points)).max() < 1.5
         assert np.mean(field.gradient(view.points) @ demo_body.anterior > -0.1) > 0.97
-        reach = np.linalg.norm(view.points - view.viewpoint, axis=1).max()
+        reach = np.linalg.norm(view.points - viewpoint, axis=1).max()
         front = demo_body.surface.vertices[demo_body.surface.vertex_normals @ demo_body.anterior > 0]
-        assert np.mean(np.linalg.norm(front - view.viewpoint, axis=1) < reach) == pytest.approx(0.3, abs=0.06)
+        assert np.mean(np.linalg.norm(front - viewpoint, axis=1) < reach) == pytest.approx(0.3, abs=0.06)
 
 
 def test_the_camera_looks_from_the_front_and_reports_what_it_saw(demo_body):
     rng, surface = np.random.default_rng(0), demo_body.surface
-    camera, scene = Camera(surface, demo_body.anterior), Scene(surface)
+    camera, scene = PatchCamera(surface, demo_body.anterior), Scene(surface)
     views = [camera.view(rng, pixel_mm=2.0) for _ in range(20)]
     samples, normals = surface.sample(3000, rng)
     for view in views:
