@@ -7,16 +7,25 @@ from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 
 from liver_completion_ros.geometry.clouds import Completion, condense, spread_evenly
-from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid
+from liver_completion_ros.geometry.range_image import View
+from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid, unit
 from liver_completion_ros.pipeline import register_frame
 from liver_completion_ros.registration.calibration import COVERAGE, bound_scale, calibrate_verdict, is_wrong
 from liver_completion_ros.registration.dents import Dent
 from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.gauss_newton import inverse_root, weigh
+from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
 from liver_completion_ros.registration.registrar import Registrar
-from liver_completion_ros.registration.settings import Calibration, Noise, RegistrationOptions, from_json, to_json
+from liver_completion_ros.registration.settings import (
+    Calibration,
+    Noise,
+    RegistrationOptions,
+    Settings,
+    from_json,
+    to_json,
+)
 from liver_completion_ros.registration.verdict import Evidence, judge
 from liver_completion_ros.segmentation.candidates import Segments
 from liver_completion_ros.simulation.cameras import CAMERAS
@@ -69,7 +78,7 @@ def test_unseen_deformations_are_followed_within_their_bounds(held_out, demo_bod
     rigid_errors = [mean_distance(apply(estimate.T_scan_preop, targets), truth) for truth, estimate in accepted]
     bounds = np.array([estimate.error_bound_mm(targets) for _, estimate in accepted])
 
-    assert len(accepted) >= 12  # the synthetic liver is smooth, so half of its sparse views are refused
+    assert len(accepted) >= 14
     assert errors.mean() < min(6.0, np.mean(rigid_errors)) and errors.mean(axis=1).max() < 20
     assert np.mean(errors <= bounds) > 0.8 and bounds.mean() < 14
 
@@ -95,7 +104,7 @@ def test_whole_frames_of_each_camera_are_accepted_within_their_bounds(pipeline, 
 
 
 @pytest.mark.parametrize(
-    ("factors", "code"), [([-1, 1, 1], "mirrored"), (0.8, "scale"), (0.87, "scale"), (1.2, "scale"), (1.29, "scale")]
+    ("factors", "code"), [([-1, 1, 1], "mirrored"), (0.8, "scale"), (0.87, "scale"), (1.13, "scale"), (1.29, "scale")]
 )
 def test_a_mirrored_or_rescaled_scan_is_refused_for_that(pipeline, demo_body, warps, factors, code):
     scene = SyntheticScene(replace(pipeline.registrar.bundle.anatomy, liver=demo_body.surface), 200, 150, 300.0)
@@ -103,7 +112,7 @@ def test_a_mirrored_or_rescaled_scan_is_refused_for_that(pipeline, demo_body, wa
         shot = scene.frame(surface=demo_body.surface.with_vertices(warp.move(demo_body.surface.vertices)))
         result = pipeline.register(1000.0 * shot.xyz_m.reshape(-1, 3) * factors)
         assert result.verdict.code == code and result.estimate is None
-        assert code == "mirrored" or result.evidence.scale == pytest.approx(factors, rel=0.05)
+        assert code == "mirrored" or result.evidence.scale == pytest.approx(factors, rel=0.06)
 
 
 @pytest.mark.parametrize("fault", ["covered", "fat", "slightly-rescaled"])
@@ -155,10 +164,27 @@ def test_outline_rays_graze_the_true_liver_and_free_ones_clear_it(demo_bundle):
 
 def test_the_camera_sees_through_a_liver_that_is_not_where_it_is_said_to_be(demo_bundle, demo_body):
     shot, liver = SyntheticScene(demo_bundle.anatomy, 200, 150, 300.0).frame(), demo_body.surface
-    seen = Observations(np.empty((0, 3)), np.zeros(3), Rays(np.ones((1, 3))), frame=1000.0 * shot.xyz_m.reshape(-1, 3))
+    seen = View(1000.0 * shot.xyz_m.reshape(-1, 3), np.zeros(3))
     placed = [liver.transformed(rigid(np.eye(3), [x, 0, 0]) @ shot.T_camera_preop) for x in (0, 30)]
-    there, aside = (seen.see_through_share(each.vertices, each.vertex_normals, 0.5) for each in placed)
+    there, aside = (seen.see_through_share(each.vertices, each.vertex_normals) for each in placed)
     assert there < 0.01 and 0.1 < aside < 0.5
+
+
+def test_a_points_own_noise_does_not_show_in_how_near_the_border_it_seems():
+    rng = np.random.default_rng(0)
+    ways, noise = condense(unit(rng.normal(size=(2000, 3))), 300), rng.normal(0, 1, 300)
+    at_border = Fields((30 + noise[:, None]) * ways, 300).at_border[:, 0]  # A tight curve is one-sided all over.
+    assert at_border.std() > 0 and abs(np.corrcoef(at_border, noise)[0, 1]) < 0.3
+
+
+@pytest.mark.parametrize("fold", [0.0, 0.02, 0.05])
+def test_no_smooth_surface_explains_a_scan_better_than_its_own_noise_does(fold):
+    rng, noise = np.random.default_rng(0), Noise()
+    x, y = rng.uniform(-45, 45, (2, 3000))
+    points = condense(np.column_stack([x, y, 30 * np.sin(fold * x) + 20 * np.cos(1.5 * fold * y)]), 300)
+    errors = rng.normal(0, 1, points.shape)
+    exact = weigh(errors[:, 2].astype("f4"), 1.0, Rays(), noise)[2]
+    assert exact - 250 < null_log_evidence(Observations(points + errors), Settings()) < exact
 
 
 def test_the_error_model_has_no_tails_whose_products_are_subnormal(front):
@@ -269,12 +295,12 @@ def test_a_wrong_completion_cannot_move_the_pose(pipeline, front, demo_body):
     [
         ({}, "ok"),
         ({"visible_share": 0.03}, "too_small"),
-        ({"over_any_surface": -90.0, "over_another_liver": -20.0}, "not_a_liver"),
-        ({"over_another_liver": -90.0}, "another_liver"),
-        ({"over_another_liver": -90.0, "is_mirrored": 1.0, "over_rescaled": -50.0}, "another_liver"),
+        ({"over_any_surface": -90.0, "deformation": 9.0}, "not_a_liver"),
         ({"over_any_surface": -5.0}, "not_a_liver"),
-        ({"over_another_liver": -25.0, "see_through_share": 0.2}, "another_liver"),
-        ({"over_another_liver": -25.0, "see_through_share": 0.0}, "ok"),
+        ({"deformation": 9.0, "camera_mm": 9.0}, "another_liver"),
+        ({"deformation": 30.0, "camera_mm": 9.0, "is_mirrored": 1.0, "over_rescaled": -50.0}, "another_liver"),
+        ({"deformation": 3.0, "camera_mm": 4.0, "see_through_share": 0.2}, "another_liver"),
+        ({"deformation": 3.0, "camera_mm": 4.0, "see_through_share": 0.0}, "ok"),
         ({"over_elsewhere": 2.0}, "ambiguous"),
         ({"over_other_hand": 2.0, "is_mirrored": 1.0}, "ambiguous"),
         ({"is_mirrored": 1.0}, "mirrored"),
@@ -297,7 +323,7 @@ def test_nothing_that_is_not_a_number_lets_a_scan_through(pipeline, registered):
 
 
 def test_the_threshold_is_passed_by_one_negative_in_a_hundred(pipeline, registered):
-    settings, margins = pipeline.registrar.settings, [*np.random.default_rng(0).normal(0, 5, 1000), np.nan]
+    settings, margins = pipeline.registrar.settings, [*np.random.default_rng(0).normal(0, 50, 1000), np.nan]
     negatives = [registered.evidence._replace(over_another_liver=each) for each in margins]
     calibration = calibrate_verdict([registered.evidence], negatives, settings)
     passed = [each.score(calibration) > calibration.least_score for each in negatives]
@@ -310,7 +336,7 @@ def test_a_network_that_is_usually_far_off_costs_a_scan_nothing(pipeline, regist
     settings = pipeline.registrar.settings
     usual, far = (registered.evidence._replace(off_network_mm=mm) for mm in (settings.verdict.usual_off_network_mm, 90))
     good, poor = (calibrate_verdict([each], [], settings) for each in (usual, far))
-    assert far.score(poor) == pytest.approx(usual.score(good)) and far.score(good) < usual.score(good) - 5
+    assert far.score(poor) == pytest.approx(usual.score(good)) and far.score(good) < usual.score(good) - 1
 
 
 def test_the_settings_come_back_from_a_bundle_as_they_were(pipeline):

@@ -29,7 +29,7 @@ from liver_completion_ros.simulation.views import paper_view, smooth_noise
 NOTHING = Completion(np.empty((0, 3)), np.empty((0, 3)))
 BOUND_MM = 8.0
 VARIANCES = np.array([9.0, 4.0, 1.0]) / 14 * (BOUND_MM / BOUND_PER_RMS) ** 2
-ACCEPTED = Verdict(Reason.OK, lead=20.0)
+ACCEPTED = Verdict(Reason.OK, leads={Reason.ANOTHER_LIVER: 20.0, Reason.COVERED: 8.0})
 
 
 @pytest.fixture(autouse=True)
@@ -39,9 +39,8 @@ def gullible_search(monkeypatch):
         count, points = registrar.prior.modes.shape[2], segments.points
         covariance = np.diag([0, 0, 0, *VARIANCES, *[0] * count])
         estimate = Estimate(registrar.prior, T, np.zeros(count), covariance, registrar.prior.interior.mean(axis=0))
-        return Registration(
-            verdict, estimate, None, points[np.abs(registrar.bundle.field(apply(invert(T), points))) < 6]
-        )
+        on_liver = points[np.abs(registrar.bundle.field(apply(invert(T), points))) < 6]
+        return Registration(verdict, estimate, None, on_liver, registrar.has_camera)
 
     monkeypatch.setattr("liver_completion_ros.live.search.register_frame", accept)
 
@@ -49,9 +48,9 @@ def gullible_search(monkeypatch):
 class Rig:
     """A follower, its gullible search and a clock."""
 
-    def __init__(self, bundle, rate_hz=20.0):
+    def __init__(self, bundle, rate_hz=20.0, has_camera=True):
         self.registrar = Registrar(bundle, RegistrationOptions(max_error_bound_mm=20.0))
-        self.follower = Follower(self.registrar, TrackingSettings())
+        self.follower, self.registrar.has_camera = Follower(self.registrar, TrackingSettings()), has_camera
         self.now_s, self.period_s, self.landmarks = 100.0, 1 / rate_hz, bundle.anatomy.landmarks.points
 
     def show(self, xyz_m, T_fixed_camera=None, stamp_ns=None):
@@ -230,13 +229,21 @@ def test_checks_do_not_shake_the_pose_and_two_that_agree_overrule_it_through_los
 
 
 def test_a_pose_that_searches_keep_refusing_is_dropped_and_one_lucky_search_does_not_bring_it_back(rig, scene):
-    T, shot, refused = rig.lock_on(scene), scene.frame(), Verdict(Reason.ANOTHER_LIVER, "no", -8.0)
+    T, shot, refused = rig.lock_on(scene), scene.frame(), Verdict(Reason.ANOTHER_LIVER, "no")
     assert rig.check(shot, T, refused) is not None
     assert rig.check(shot, T, refused) is None
     assert (rig.status.state, rig.status.code) == ("lost", "another_liver")
     assert rig.search(T, refused) is None
-    assert rig.search(T, Verdict(Reason.OK, lead=3.0)) is None and rig.status.code == "unconfirmed"
-    assert rig.search(T) is not None
+    assert rig.search(T, Verdict(Reason.OK, leads={Reason.ANOTHER_LIVER: 3.0})) is None
+    assert rig.status.code == "unconfirmed" and rig.search(T) is not None
+
+
+def test_a_cover_that_searches_have_found_is_not_waved_through_by_one_that_is_sure_of_the_liver(rig, scene):
+    shot, identity, cover = scene.frame(), Reason.ANOTHER_LIVER, Reason.COVERED
+    rig.show(shot.xyz_m)
+    assert rig.search(shot.T_camera_preop, Verdict(cover, "no", {identity: -5.0, cover: -5.0})) is None
+    assert rig.search(shot.T_camera_preop, Verdict(Reason.OK, leads={identity: 20.0, cover: 1.0})) is None
+    assert rig.search(shot.T_camera_preop) is not None
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -276,7 +283,7 @@ def test_a_moving_camera_in_a_fixed_frame(rig, scene, tissue):
 def test_sparse_scans_in_any_frame_are_tracked_within_what_tracking_adds_to_the_bounds(demo_bundle, tissue):
     held = []
     for rng in map(np.random.default_rng, range(8)):
-        rig, T = Rig(demo_bundle), random_rigid(rng)
+        rig, T = Rig(demo_bundle, has_camera=False), random_rigid(rng)
         view = paper_view(tissue, demo_bundle.anatomy.anterior, rng, noise_mm=0).points
         first = apply(T, view + rng.normal(0, 1, view.shape)) / 1000
         rig.show(first)

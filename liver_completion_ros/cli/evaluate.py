@@ -130,7 +130,7 @@ def evaluate(
     if out:
         accuracy_report.check_destination(out, overwrite)
     options = [RegistrationOptions(name, solver, allow_unvalidated=allow_unvalidated) for name in method or ["best"]]
-    pipelines = [Pipeline(patient, each, device) for each in options]
+    pipelines = [Pipeline(patient, each, device) for each in dict.fromkeys(options)]
     results = {"bundle": patient.id, "solver": solver, "viewpoint_hidden": hide_viewpoint, "seed": seed}
     results["rows"] = list(evaluate_rows(pipelines, rows, seed, baselines, shapes, hide_viewpoint))
     typer.echo(accuracy_report.as_json(results) if as_json else accuracy_report.as_text(results))

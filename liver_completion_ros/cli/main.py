@@ -9,10 +9,9 @@ import typer
 from liver_completion_ros.cli.benchmark import benchmark
 from liver_completion_ros.cli.evaluate import evaluate
 from liver_completion_ros.cli.inspect import inspect
-from liver_completion_ros.cli.prepare import prepare
+from liver_completion_ros.cli.prepare import prepare, upgrade
 from liver_completion_ros.cli.register import register
 from liver_completion_ros.cli.replay import replay
-from liver_completion_ros.cli.upgrade import upgrade
 from liver_completion_ros.errors import InputError, Refused
 
 app = typer.Typer(

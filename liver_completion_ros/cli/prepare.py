@@ -1,4 +1,4 @@
-"""`liver-completion prepare`."""
+"""The two commands that make a bundle: `liver-completion prepare` and `upgrade`."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -46,10 +46,22 @@ def prepare(
     structures = parse_structures(structure or [])
     inputs = partial(api.prepare, model, label=label, anterior=anterior, structures=structures, landmarks=landmarks)
     make = partial(inputs, out, preset=preset, seed=seed, device=device, ignore_warnings=ignore_warnings)
-    run_stages(PREPARE_STAGES, out, partial(make, overwrite=overwrite))
+    _run_stages(PREPARE_STAGES, out, partial(make, overwrite=overwrite))
 
 
-def run_stages(stages: dict[str, float], out: Path, make: Callable[..., "Bundle"]) -> None:
+def upgrade(
+    old: Annotated[Path, typer.Argument(help="A bundle from an earlier release.")],
+    out: NewBundle,
+    overwrite: Overwrite = False,
+) -> None:
+    """Calibrate and validate a bundle for this release. It trains nothing, and leaves OLD as it is."""
+    from liver_completion_ros import api
+    from liver_completion_ros.preparation.progress import UPGRADE_STAGES
+
+    _run_stages(UPGRADE_STAGES, out, partial(api.upgrade, old, out, overwrite=overwrite))
+
+
+def _run_stages(stages: dict[str, float], out: Path, make: Callable[..., "Bundle"]) -> None:
     """Shows the progress of making a bundle, and says how it came out."""
     from liver_completion_ros import api
     from liver_completion_ros.preparation.progress import StageProgress

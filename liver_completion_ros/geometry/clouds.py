@@ -40,6 +40,14 @@ def condense(points: np.ndarray, count: int) -> np.ndarray:
     return points[tree.query(points[chosen], range(1, averaged + 1))[1]].mean(axis=1)
 
 
+def local_planes(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each point: a normal of either sign, its nearest `count` neighbours, and their RMS distance from a plane."""
+    neighbours = KDTree(points).query(points, range(1, min(count, len(points)) + 1))[1]
+    around = points[neighbours] - points[neighbours].mean(axis=1, keepdims=True)
+    spreads, axes = np.linalg.eigh(around.transpose(0, 2, 1) @ around / count)
+    return axes[:, :, 0], neighbours, np.sqrt(np.abs(spreads[:, 0]))
+
+
 def spread_evenly(points: np.ndarray, count: int) -> np.ndarray:
     """Indices of up to `count` points, each the farthest from those before it, so any prefix is even too.
 

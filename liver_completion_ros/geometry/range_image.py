@@ -2,11 +2,34 @@
 
 import numpy as np
 from scipy import ndimage
+from scipy.spatial import KDTree
 
-from liver_completion_ros.geometry.transforms import frame_along
+from liver_completion_ros.geometry.cropping import thin
+from liver_completion_ros.geometry.transforms import frame_along, unit
 
 _POINTS_IN_A_CELL, _MOST_CELLS_ACROSS = 2.5, 400
 _STEEPEST_SLOPE, _LEAST_JUMP_MM = 3.5, 6.0
+JUMP_MM = 14.0  # in depth: more than a camera's errors, or a fit's
+
+
+class View:
+    """The space that a camera saw to be empty."""
+
+    def __init__(self, points: np.ndarray, viewpoint: np.ndarray) -> None:
+        self.viewpoint, (ways, self._ranges) = viewpoint, polar(thin(points, 16_000) - viewpoint)
+        self._ways = KDTree(ways, balanced_tree=False)
+
+    def see_through_share(self, places: np.ndarray, normals: np.ndarray) -> float:
+        """Of a surface's places that face the camera and are not hidden, those that it sees far behind."""
+        ways, ranges = polar(places - self.viewpoint)
+        facing = (ways * normals).sum(axis=1) < -0.3
+        gaps, nearest = self._ways.query(ways[facing], distance_upper_bound=3.0 / np.median(ranges))
+        drops_mm = self._ranges[nearest[np.isfinite(gaps)]] - ranges[facing][np.isfinite(gaps)]
+        return float((drops_mm > JUMP_MM).sum() / max((drops_mm > -JUMP_MM).sum(), 1))
+
+
+def polar(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return unit(vectors), np.linalg.norm(vectors, axis=1)
 
 
 def at_depth_edges(points: np.ndarray, viewpoint: np.ndarray) -> np.ndarray:

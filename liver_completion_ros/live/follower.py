@@ -17,13 +17,13 @@ from liver_completion_ros.live.search import Search
 from liver_completion_ros.live.settings import TrackingSettings
 from liver_completion_ros.live.tracker import Pose, Tracker
 from liver_completion_ros.registration.registrar import Registrar
-from liver_completion_ros.registration.verdict import Reason, Verdict
+from liver_completion_ros.registration.verdict import Reason, Verdict, refusal
 
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
 LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
-# Of a minute's searches one would pass by chance. So their leads are added up, in nats, and a pose needs a sum above
-# zero. A refusal counts only so much, and the sum keeps within limits, so that it can recover.
+# Of a minute's searches one would pass by chance. So their leads over each rival are added up, in nats, and a pose
+# needs every sum above zero. A refusal counts only so much, and a sum keeps within limits, so that it can recover.
 MOST_AGAINST, MOST_CONFIDENCE = 6.0, 12.0
 
 
@@ -66,7 +66,7 @@ class Follower:
         self._alive_s = self._searched_s = -np.inf
         self._doubt: Verdict | None = Verdict(Reason.NO_DATA, "waiting for the first cloud")
         self._refusal: Verdict | None = None  # of the last search
-        self._confidence, self._has_tracked = 0.0, False
+        self._confidence, self._has_tracked = dict[Reason, float](), False
         self._thawed = ""  # why a freeze ended that nobody released; said until the next request
         self._silent = self._replace = False
 
@@ -113,7 +113,7 @@ class Follower:
         had_pose = self._frozen is not None or not self._doubt
         self._weigh(search.verdict)
         if search.tracker is not None and not self._refusal:
-            self._consider(search.tracker, search.frame)
+            self._consider(search.tracker, search.frame, search.verdict)
         if had_pose or self._doubt:
             return None
         self._alive_s, self._silent = now_s, False
@@ -186,19 +186,28 @@ class Follower:
         # A view that has shrunk since the registration cannot speak against it.
         has_shrunk = tracked and tracked.pose.figures["visible_share"] <= 0.8
         if is_accepted or not (verdict.code is Reason.WIDE_BOUND or has_shrunk):
-            total = self._confidence + max(verdict.lead, -MOST_AGAINST)
-            self._confidence = float(np.clip(total, -MOST_CONFIDENCE, MOST_CONFIDENCE))
+            for rival, lead in verdict.leads.items():
+                total = self._confidence.get(rival, 0.0) + max(lead, -MOST_AGAINST)
+                self._confidence[rival] = float(np.clip(total, -MOST_CONFIDENCE, MOST_CONFIDENCE))
         self._refusal = None if is_accepted else verdict
-        if self._confidence <= 0 and is_accepted:
-            self._refusal = Verdict(Reason.UNCONFIRMED, "it only just passes, after others that did not")
-        if self._confidence <= 0 and tracked:
-            self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
+        if min(self._confidence.values(), default=1) <= 0:
+            self._refusal = self._refusal or Verdict(Reason.UNCONFIRMED, "it only just passes, after others did not")
+            if tracked:
+                self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
 
-    def _consider(self, found: Tracker, frame: Frame) -> None:
+    def _consider(self, found: Tracker, frame: Frame, verdict: Verdict) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
         known = None if self._replace else self._tracker
-        if frame is not self._frames[-1] and (doubt := found.follow(self._frames[-1], self.settings)):
+        suspects_cover = known is not None and known.if_covered is not None
+        doubt = None if frame is self._frames[-1] else found.follow(self._frames[-1], self.settings)
+        if known and (suspects_cover or not self._doubt):
+            found.allow_for_cover(known)
+        if doubt:
             self._refusal = Verdict(doubt.code, f"the scene changed during the search: {doubt.reason}")
+        elif suspects_cover and verdict.leads[Reason.COVERED] <= MOST_AGAINST:
+            self._refusal = refusal(Reason.COVERED)
+        elif wide := self.registrar.too_wide(found.pose.figures["mean_bound_mm"], found.pose.bounds_mm.max(initial=0)):
+            self._refusal = wide
         elif known is None or self._doubt:
             self._adopt(found, None)
         elif known.agrees_with(found):

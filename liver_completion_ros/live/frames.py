@@ -1,6 +1,7 @@
 """One camera frame, cropped."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.cropping import remove_outliers, select_pixels, thin
 from liver_completion_ros.geometry.transforms import apply, rigid
 from liver_completion_ros.live.settings import CropSettings
+from liver_completion_ros.segmentation.candidates import Segments
 
 # No depth camera in an operating room measures this far, and every one measures beyond this many millimetres.
 IMPLAUSIBLE_RANGE_M = 20.0
@@ -29,6 +31,10 @@ class Frame:
     points: np.ndarray
     viewpoint: np.ndarray
     frame_id: str = ""
+
+    @cached_property
+    def segments(self) -> Segments:
+        return Segments(self.points, self.viewpoint)
 
 
 def crop_frame(

@@ -7,7 +7,6 @@ from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.live.tracker import Pose
 from liver_completion_ros.pipeline import Pipeline, propose
-from liver_completion_ros.segmentation.candidates import Segments
 
 
 class Player:
@@ -30,6 +29,6 @@ class Player:
         if not due or len(frame.points) == 0:
             return None
         self._completed_s = now_s
-        follower.offer(frame.stamp_ns, propose(self._completer, Segments(frame.points, frame.viewpoint), mesh=False))
+        follower.offer(frame.stamp_ns, propose(self._completer, frame.segments, mesh=False))
         search = follower.next_search()
         return None if search is None else follower.finish(search.run(), now_s)

@@ -18,7 +18,7 @@ from liver_completion_ros.registration.correspondences import match
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
 from liver_completion_ros.registration.gauss_newton import Anchor
-from liver_completion_ros.registration.observations import Observations, is_camera
+from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.registrar import Registrar
 
 
@@ -43,10 +43,13 @@ class Change:
 
 
 class ReferenceSurface:
-    def __init__(self, registrar: Registrar, estimate: Estimate, liver: np.ndarray, frame: Frame) -> None:
+    def __init__(
+        self, registrar: Registrar, estimate: Estimate, liver: np.ndarray, has_camera: bool, frame: Frame
+    ) -> None:
         """`liver` holds those points of the `frame` that gave `estimate`."""
         model, own, T_preop_scan = registrar.model, registrar.settings.tracking, invert(estimate.T_scan_preop)
-        self._own, self._estimate, about = own, estimate, estimate.coefficients[: 3 + own.level.modes]
+        self._own, self._estimate, self._has_camera = own, estimate, has_camera
+        about = estimate.coefficients[: 3 + own.level.modes]
         self.registered = Hypothesis(own.change, T_preop_scan, about)
         places = apply(T_preop_scan, condense(liver, min(own.level.points, len(liver) // 2)))
         priors = registrar.settings._replace(noise=own.noise, camera=own.camera, shape=own.shape)
@@ -57,8 +60,6 @@ class ReferenceSurface:
         self._normals = match(model, places, about, facing, under, True)[1]
         self._modes = model.vertex_modes[under, :, : len(about)]
         self._at_rest, self._radius_mm = places - self._modes @ about, np.median(KDTree(places).query(places, [2])[0])
-        camera, liver_share = apply(T_preop_scan, frame.viewpoint), len(liver) / len(frame.points)
-        self._has_camera = is_camera(camera, places, self._normals, liver_share)
 
         self._usable = np.ones(len(places), bool)
         sight = self._look(frame, self.registered, own.gate_mm)
@@ -74,7 +75,9 @@ class ReferenceSurface:
             if (sight := self._look(frame, start, gate_mm)).seen.sum() < own.least_sites:
                 return None
             if gate_mm > own.gate_mm:
-                rigid = self._fit(sight, replace(start, explanation=own.rigid, scales=None), last.coefficients)
+                rigid = self._fit(
+                    sight, Hypothesis(own.rigid, start.T_preop_scan, start.coefficients), last.coefficients
+                )
                 start = replace(last, T_preop_scan=rigid.T_preop_scan)
                 continue
             start = fit = self._fit(sight, start, self.registered.coefficients)

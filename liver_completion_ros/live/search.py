@@ -8,7 +8,6 @@ from liver_completion_ros.live.tracker import Tracker
 from liver_completion_ros.pipeline import register_frame
 from liver_completion_ros.registration.registrar import Registrar
 from liver_completion_ros.registration.verdict import Verdict
-from liver_completion_ros.segmentation.candidates import Segments
 
 
 @dataclass(eq=False)
@@ -20,8 +19,8 @@ class Search:
     tracker: Tracker | None = None  # if it was accepted
 
     def run(self) -> "Search":
-        found = register_frame(self.registrar, Segments(self.frame.points, self.frame.viewpoint), self.completion)
+        found = register_frame(self.registrar, self.frame.segments, self.completion)
         if found.estimate is not None:
-            self.tracker = Tracker(self.registrar, found.estimate, found.liver_points, self.frame)
+            self.tracker = Tracker(self.registrar, found, self.frame)
         self.verdict = found.verdict
         return self

@@ -1,7 +1,7 @@
 """What the two nodes share: the lifecycle, the bundle, the heartbeat and /diagnostics."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -78,20 +78,6 @@ class LiverNode(LifecycleNode):
         self.destroy_node()
         return finished
 
-    def on_configure(self, state: LifecycleState) -> TransitionCallbackReturn:
-        return self._transition(self._configure)
-
-    def on_activate(self, state: LifecycleState) -> TransitionCallbackReturn:
-        return self._transition(self._activate)
-
-    def on_deactivate(self, state: LifecycleState) -> TransitionCallbackReturn:
-        return self._transition(self._deactivate)
-
-    def on_cleanup(self, state: LifecycleState) -> TransitionCallbackReturn:
-        return self._transition(self._clean_up)
-
-    on_shutdown = on_cleanup
-
     def _change_state(self, change: Callable, request: Any, reply: Any) -> Any:
         """rclpy raises at a transition that this state does not have, and the caller would wait for ever."""
         try:
@@ -100,10 +86,10 @@ class LiverNode(LifecycleNode):
             self.get_logger().warning(f"Refused lifecycle transition {request.transition.id}: not from this state")
             return ChangeState.Response(success=False)
 
-    def _transition(self, action: Callable[[], None]) -> TransitionCallbackReturn:
+    def _transition(self, action: Callable[["LiverNode"], None], _: LifecycleState) -> TransitionCallbackReturn:
         self._failure = None
         try:
-            action()
+            action(self)
         except Exception as error:
             self._failure = error
             return TransitionCallbackReturn.FAILURE
@@ -130,6 +116,10 @@ class LiverNode(LifecycleNode):
         if self.bundle_id:
             self.bundle_id = ""
             self.unload()
+
+    on_configure, on_activate = partialmethod(_transition, _configure), partialmethod(_transition, _activate)
+    on_deactivate = partialmethod(_transition, _deactivate)
+    on_cleanup = on_shutdown = partialmethod(_transition, _clean_up)
 
     def _heartbeat(self) -> None:
         self.beat()

@@ -8,7 +8,7 @@ from liver_completion_ros.registration.settings import Calibration, Settings
 from liver_completion_ros.registration.verdict import Evidence, Reason, judge
 
 # The bounds promise 90%. They are calibrated to more, as a scan's targets tend to miss together.
-PROMISED, COVERAGE = 0.9, 0.97
+PROMISED, COVERAGE = 0.9, 0.95
 FAR_OFF_MM, OFF_MM = 20.0, 5.0
 
 

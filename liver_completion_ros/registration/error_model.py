@@ -17,11 +17,14 @@ class Fields:
     def __init__(self, places: np.ndarray, count: int) -> None:
         # A field over the raw points could vary across the surface, and so explain away the noise itself.
         blur = _bell(cdist(places, places[:count], "sqeuclidean").astype(f32) / (2 * _BLUR_MM**2))
-        blurred = np.vstack([(blur @ places[:count] / blur.sum(axis=1, keepdims=True))[:count], places[count:]])
-        # One at the scan's border, where all of a point's neighbours lie to one side, and zero well inside it.
+        self.blurred = (blur @ places[:count] / blur.sum(axis=1, keepdims=True))[:count]
+        # One at the scan's border, where all of a point's neighbours lie to one side, and zero well inside it. A point
+        # takes it from its neighbours alone, or its own noise would show in it.
+        one_sided = np.clip(np.linalg.norm(self.blurred - places[:count], axis=1) / (0.35 * _BLUR_MM) - 0.6, 0, 1)
+        close = blur[:count].astype(float) ** 6 * (1 - np.eye(count))
         self.at_border = np.ones((len(places), 1), f32)
-        shifts = np.linalg.norm(blurred - places, axis=1)[:count] / _BLUR_MM
-        self.at_border[:count, 0] = np.clip(shifts / 0.35 - 0.6, 0, 1)
+        self.at_border[:count, 0] = close @ one_sided / (close.sum(axis=1) + 1e-30)
+        blurred = np.vstack([self.blurred, places[count:]])
         self._squared = cdist(blurred, blurred[: min(count, 128)], "sqeuclidean")
 
     def smooth(self, spectrum: Sequence[Sequence[float]], count: int) -> np.ndarray:

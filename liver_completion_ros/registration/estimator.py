@@ -35,7 +35,7 @@ class Hypothesis:
     explanation: Explanation
     T_preop_scan: np.ndarray  # may mirror
     coefficients: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    scales: np.ndarray | None = None
+    scales: np.ndarray = field(default_factory=lambda: np.zeros(0))  # of each group, and of the noise
     errors: np.ndarray | None = None  # the camera's, if from the same `Estimator`
     cover_mm: float | None = None
 
@@ -87,7 +87,7 @@ class Estimator:
             RELIEF: fields.smooth(settings.shape.relief_spectrum, level.smooth_shapes),
         }
         along = rays.places[:, None] + RAY_SAMPLES_MM[:, None] * rays.directions[:, None]
-        sights = np.empty((0, 3)) if observations.viewpoint is None else unit(observations.viewpoint - points)
+        sights = np.empty((0, 3)) if observations.view is None else unit(observations.view.viewpoint - points)
         self._data = Data(np.vstack([points, along.reshape(-1, 3)]) - self.centre, sights, rays, np.empty((0, 0), f32))
 
     def again(
@@ -141,7 +141,7 @@ class Estimator:
             state[shared] = start.errors
         state[groups == COVER] = start.explanation.cover_mm[0] if start.cover_mm is None else start.cover_mm
         scales = np.append(priors.usual[len(priors.usual) // 2], self.level.wary_mm)
-        if start.scales is not None:
+        if len(start.scales):
             scales[[*_LEARNT, NOISE]] = start.scales[[*_LEARNT, NOISE]]
         anchor = anchor or Anchor(np.eye(4), np.zeros((0, 0)))
         anchor = anchor._replace(T_preop_scan=anchor.T_preop_scan @ T_scan_centred)

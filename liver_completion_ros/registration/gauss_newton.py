@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32, helper, inlined
+from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.registration.correspondences import Model, match
 from liver_completion_ros.registration.observations import RAY_SAMPLES_MM, Rays
 from liver_completion_ros.registration.search.icp import advance
@@ -64,10 +64,9 @@ def gauss_newton(
     shape_end, points = size - field_count, count - len(data.rays.places)
     smooth_end = shape_end + 1 + (prior.groups == SMOOTH).sum()
     vertices, facing, grade = np.full(len(data.samples), -1), np.zeros(3), len(prior.usual) // 2
-    placed, sights, errors = np.empty_like(data.samples), np.zeros((points, 3)), np.zeros(count, f32)
     jacobian, precision, variances = np.empty((count, size), f32), np.empty(size), np.zeros(size)
-    _place(data.samples, T, errors, sights, placed)
-    _update_facing(match(model, placed[:points], state[6:shape_end], facing, vertices[:points], True)[1], facing)
+    placed = _turned(data.samples[:points], T) + T[:3, 3]
+    facing = _facing(match(model, placed, state[6:shape_end], facing, vertices[:points], True)[1])
     settled, is_warm, most, stride = False, (state[shape_end:smooth_end] != 0).any(), 0.0, 1.0
     for iteration in range(level.most_iterations + 1):
         if iteration == 0 or not is_linear:
@@ -76,10 +75,12 @@ def gauss_newton(
             sizes = state[shape_end:].astype(f32)
             sizes[smooth_end - shape_end :] = 0
             errors = data.fields @ sizes
-            _turn_sights(data.sights, T, facing, sights)
-            _place(data.samples, T, errors, sights, placed)
+            # With no camera known, it is taken to face the scan.
+            sights = _turned(data.sights, T) if len(data.sights) else np.zeros((points, 3)) + facing
+            placed = _turned(data.samples, T) + T[:3, 3]
+            placed[:points] -= errors[:points].reshape(-1, 1) * sights
             distances, normals = match(model, placed, state[6:shape_end], facing, vertices, iteration % 4 == 0)
-            _update_facing(normals[:points], facing)
+            facing = _facing(normals[:points])
             chosen = _nearest_samples(data.rays, T, points, distances, normals)
             plain = distances[chosen].astype(f32) + errors - data.fields @ state[shape_end:].astype(f32)
             _fill_jacobian(model, placed, T, normals, vertices, chosen, sights, data.fields, smooth_end, jacobian)
@@ -111,7 +112,7 @@ def gauss_newton(
         advance(T, step[3:6].astype(np.float64), step[:3].astype(np.float64), T)
         for k in range(6, size):
             state[k] += step[k]
-        _diagonal(root, variances)
+        variances = (np.ones(size, f32) @ (root * root)).astype(np.float64)  # the diagonal of W'W
         grade, fixed = _update_scales(prior, state, variances, precision, scales)
         plain = plain + jacobian @ step
         misfits = noise_mm * (factors * plain)[:points]
@@ -170,16 +171,12 @@ def _add_prior(
 
 @compiled
 def _add_anchor(anchor: Anchor, T: np.ndarray, hessian: np.ndarray, gradient: np.ndarray) -> None:
-    away = np.zeros(6)
+    turn, away = _turned(np.ascontiguousarray(anchor.T_preop_scan[:3, :3]), T), np.zeros(6)
     for axis in range(3):
         j, k = (axis + 1) % 3, (axis + 2) % 3
-        for m in range(3):
-            away[axis] += (T[k, m] * anchor.T_preop_scan[j, m] - T[j, m] * anchor.T_preop_scan[k, m]) / 2
-        away[3 + axis] = T[axis, 3] - anchor.T_preop_scan[axis, 3]
-    for j in range(6):
-        for k in range(6):
-            hessian[j, k] += anchor.precision[j, k]
-            gradient[j] += anchor.precision[j, k] * away[k]
+        away[axis], away[3 + axis] = (turn[j, k] - turn[k, j]) / 2, T[axis, 3] - anchor.T_preop_scan[axis, 3]
+    hessian[:6, :6] += anchor.precision
+    gradient[:6] += anchor.precision @ away
 
 
 @compiled
@@ -215,36 +212,16 @@ def _log_scale_prior(scale: float, usual: float, weight: float) -> float:
     return weight * (np.log(usual / scale) + (1 - (usual / scale) ** 2) / 2)
 
 
-@helper
-def _turn_sights(sights: np.ndarray, T: np.ndarray, facing: np.ndarray, turned: np.ndarray) -> None:
-    """With no camera known, it is taken to face the scan."""
-    for i in range(len(turned)):
-        for axis in range(3):
-            turned[i, axis] = _dot(T[axis], sights[i]) if len(sights) else facing[axis]
-
-
-@inlined
-def _dot(a: np.ndarray, b: np.ndarray) -> float:
-    return a[0] * b[0] + a[1] * b[1] + a[2] * b[2]
-
-
-@helper
-def _place(samples: np.ndarray, T: np.ndarray, errors: np.ndarray, sights: np.ndarray, placed: np.ndarray) -> None:
-    """Fills `placed` with the samples in the pre-operative frame, the points less their errors."""
-    for i in range(len(samples)):
-        for axis in range(3):
-            x = _dot(T[axis], samples[i]) + T[axis, 3]
-            placed[i, axis] = x - errors[i] * sights[i, axis] if i < len(sights) else x
+@compiled
+def _turned(vectors: np.ndarray, T: np.ndarray) -> np.ndarray:
+    return vectors @ np.ascontiguousarray(T[:3, :3].T)
 
 
 @compiled
-def _update_facing(normals: np.ndarray, facing: np.ndarray) -> None:
+def _facing(normals: np.ndarray) -> np.ndarray:
     """The side from which the scan was seen: of length one, but short for a scan from all around."""
-    facing[:] = 0.0
-    for i in range(len(normals)):
-        for axis in range(3):
-            facing[axis] += normals[i, axis] / len(normals)
-    facing /= max(np.sqrt(facing @ facing), 0.6)
+    mean = np.full(len(normals), 1 / len(normals)) @ normals
+    return mean / max(np.sqrt(mean @ mean), 0.6)
 
 
 @compiled
@@ -282,7 +259,7 @@ def _fill_jacobian(
         row[0], row[1], row[2], row[3], row[4], row[5] = y * nz - z * ny, z * nx - x * nz, x * ny - y * nx, nx, ny, nz
         for k in range(shape_end - 6):
             row[6 + k] = -(nx * modes[0, k] + ny * modes[1, k] + nz * modes[2, k])
-        slant = f32(_dot(normals[i], sights[at])) if at < len(sights) else f32(0)
+        slant = f32(nx * sights[at, 0] + ny * sights[at, 1] + nz * sights[at, 2] if at < len(sights) else 0)
         part = row[shape_end:]
         for k in range(fields.shape[1]):
             part[k] = -(slant if k < smooth_end - shape_end else f32(1)) * fields[at, k]
@@ -308,12 +285,3 @@ def _substitute(lower: np.ndarray, root: np.ndarray) -> None:
                 row[j] -= factor * earlier[j]
         for j in range(i + 1):
             row[j] /= lower[i, i]
-
-
-@helper
-def _diagonal(root: np.ndarray, variances: np.ndarray) -> None:
-    """Of W'W."""
-    variances[:] = 0
-    for j in range(len(root)):
-        for k in range(j + 1):
-            variances[k] += root[j, k] * root[j, k]

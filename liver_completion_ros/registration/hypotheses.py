@@ -8,8 +8,10 @@ import numpy as np
 from scipy.special import log_expit
 
 from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.range_image import View
 from liver_completion_ros.geometry.transforms import apply, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
+from liver_completion_ros.registration.dents import Dent
 from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
 from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.prior import Prior
@@ -18,6 +20,7 @@ from liver_completion_ros.registration.settings import Level, Settings
 
 _MIRROR = np.diag([-1.0, 1.0, 1.0, 1.0])
 _FRONT_SHARE = 0.4
+_UNRIVALLED = 80.0  # the margin over a kind of pose of which no fit is left
 
 
 class Hypotheses:
@@ -52,6 +55,13 @@ class Hypotheses:
         near, distant = (list(compress(fits, same_hand & each)) for each in (is_near, ~is_near))
         return near, distant, list(compress(fits, ~same_hand))
 
+    def margins(self, fits: list[Fit]) -> tuple[float, float]:
+        """Of the first over the best that is far from it, and over the best of the other hand."""
+        elsewhere, other_hand = (
+            fits[0].log_evidence - kind[0].log_evidence if kind else _UNRIVALLED for kind in self.kinds(fits)[1:]
+        )
+        return elsewhere, other_hand
+
     def _contenders(self, fits: list[Fit], level: Level) -> list[Fit]:
         """The best of each kind stays in however far behind it is, since the verdict needs to know how far."""
         kept, counts = [], (level.near, level.distant, max(level.distant // 3, 1))
@@ -65,12 +75,22 @@ class Hypotheses:
         fits = [replace(fit, log_evidence=fit.log_evidence + self._log_prior(fit, estimator)) for fit in fits]
         return sorted(fits, key=lambda fit: -fit.log_evidence)
 
+    def see_through_share(self, view: View | None, fit: Fit, places: int, dent: Dent | None = None) -> float:
+        if view is None:
+            return 0.0
+        hubs, T, count = self._model.hubs[:places], fit.T_preop_scan, len(fit.coefficients)
+        moved = self._model.vertices[hubs] + self._model.vertex_modes[hubs, :, :count] @ fit.coefficients
+        moved = dent.move(moved) if dent else moved
+        return view.see_through_share((moved - T[:3, 3]) @ T[:3, :3], self._model.normals[hubs] @ T[:3, :3])
+
     def _log_prior(self, fit: Fit, estimator: Estimator) -> float:
-        """Cameras see the front of a liver, and from outside it. Other fits are unlikely, but not ruled out."""
+        """Cameras see the front of a liver, from outside it, and not through it. Other fits are only unlikely."""
         facing, ways = fit.inliers @ self._model.normals[fit.vertices] / (fit.inliers.sum() + 1e-9), [self._anterior]
-        if (viewpoint := estimator.observations.viewpoint) is not None:
-            ways.append(fit.T_preop_scan[:3, :3] @ unit(viewpoint - estimator.centre))
-        return float(np.maximum(log_expit(12 * (np.array(ways) @ facing + 0.15)), -8.0).sum())
+        if view := estimator.observations.view:
+            ways.append(fit.T_preop_scan[:3, :3] @ unit(view.viewpoint - estimator.centre))
+        allowed, cost = self._settings.search.see_through
+        through = max(self.see_through_share(view, fit, 200) - allowed, 0)
+        return float(np.maximum(log_expit(12 * (np.array(ways) @ facing + 0.15)), -8.0).sum()) - cost * through
 
     def _placements(self, fits: list[Fit]) -> np.ndarray:
         """Where each fit puts the probes, in the scan: (fits, probes, 3)."""

@@ -7,28 +7,40 @@ a quadric (any plane, sphere, cylinder or saddle) with random undulations does.
 import numpy as np
 from scipy.linalg import eigh
 
+from liver_completion_ros.geometry.clouds import local_planes
+from liver_completion_ros.geometry.transforms import unit
 from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.gauss_newton import inverse_root, weigh
 from liver_completion_ros.registration.observations import Observations, Rays
 from liver_completion_ros.registration.settings import Noise, Settings
 
+_NEIGHBOURS, _LEAST_COSINE = 12, 0.5
+
 
 def null_log_evidence(observations: Observations, settings: Settings) -> float:
     """On the scale of a `Fit`'s."""
     points, own = observations.points, settings.null_model
-    shapes = Fields(points, len(points)).smooth(own.spectrum, 80)
+    fields, centre = Fields(points, len(points)), points.mean(axis=0)
+    shapes = fields.smooth(own.spectrum, 80)
     if observations.dent:
         shapes = np.hstack([shapes, 2 * observations.dent.shapes(points)], dtype=np.float32)
-    quadrics = 100 * np.array(_quadric_distances((points - points.mean(axis=0)) / 100), np.float32)
-    best = max(_explain(distances, shapes, settings.noise) for distances in quadrics)
+    normals, best = local_planes(points, _NEIGHBOURS)[0], -np.inf
+    for distances, ways in _quadrics((points - centre) / 100, (fields.blurred - centre) / 100):
+        # Where the scan slopes against the quadric, only this share of its noise shows in the distances.
+        shown = np.maximum(np.abs((normals * ways).sum(axis=1)), _LEAST_COSINE)
+        best = max(best, _explain(100 * distances.astype(np.float32), shapes, settings.noise) + np.log(shown).sum())
     return best - own.quadric_cost - own.outline_cost * int(observations.rays.grazes.sum())
 
 
-def _quadric_distances(points: np.ndarray) -> list[np.ndarray]:
-    """Signed distances, to first order, from the best height field of second degree and from the best quadric."""
-    x, y, z = (points @ np.linalg.eigh(points.T @ points)[1][:, ::-1]).T
-    o, one = np.zeros_like(x), np.ones_like(x)
+def _quadrics(points: np.ndarray, blurred: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Signed distances, to first order, and normals: of the best height field of second degree, and the best quadric.
+
+    Slopes are taken at the blurred points. At the raw ones, a plane taken twice would halve every distance.
+    """
+    axes = np.linalg.eigh(points.T @ points)[1][:, ::-1]
+    x, y, z = (points @ axes).T
     terms = np.column_stack([x, y, x * x, x * y, y * y, z, x * z, y * z, z * z])
+    (x, y, z), o, one = (blurred @ axes).T, np.zeros_like(x), np.ones_like(x)
     slopes = np.array(
         [[one, o, 2 * x, y, o, o, z, o, o], [o, one, o, x, 2 * y, o, o, z, o], [o, o, o, o, o, one, x, y, 2 * z]]
     ).transpose(2, 0, 1)
@@ -41,7 +53,7 @@ def _quadric_distances(points: np.ndarray) -> list[np.ndarray]:
             quadric = eigh(centred.T * weights @ centred, flat.T @ flat + 1e-9 * np.eye(used))[1][:, 0]
             distances = centred @ quadric / (np.linalg.norm(slopes[..., :used] @ quadric, axis=1) + 1e-9)
             weights = 1 / (1 + (distances / (3 * np.median(np.abs(distances)) + 1e-4)) ** 2)
-        found.append(distances)
+        found.append((distances, unit(slopes[..., :used] @ quadric) @ axes.T))
     return found
 
 

@@ -8,12 +8,13 @@ from scipy.spatial.distance import cdist
 
 from liver_completion_ros.geometry.clouds import spread_evenly
 from liver_completion_ros.geometry.cropping import thin
+from liver_completion_ros.geometry.range_image import JUMP_MM, View, polar
 from liver_completion_ros.geometry.transforms import unit
 from liver_completion_ros.registration.dents import Dent
 
 # Where along a ray the liver may come nearest to it, from the range of the last point that was seen on the liver.
 RAY_SAMPLES_MM = np.array([-3.0, 2.0, 7.0, 13.0, 20.0, 29.0])
-_JUMP_MM, _FREE_MM, _LEAST_POINTS = 14.0, 40.0, 10
+_FREE_MM, _LEAST_POINTS = 40.0, 10
 _OUTLINE_SPACING_MM = 10.0  # Rays that are closer say the same.
 
 
@@ -26,37 +27,26 @@ class Rays(NamedTuple):
 
 class Observations(NamedTuple):
     points: np.ndarray  # evenly ordered, so that the first few stand for all
-    viewpoint: np.ndarray | None = None
+    view: View | None = None  # if the camera is known
     rays: Rays = Rays()
     dent: Dent | None = None  # that has been undone in the points; every explanation may correct it
-    frame: np.ndarray = np.empty((0, 3))  # all that the camera measured
 
     def less(self, dent: Dent | None) -> "Observations":
         return self._replace(points=dent.undone(self.points), dent=dent) if dent else self
-
-    def see_through_share(self, places: np.ndarray, normals: np.ndarray, usual: float) -> float:
-        """Of a surface's places that face the camera and are not hidden, those that it sees far behind."""
-        if self.viewpoint is None:
-            return usual
-        (ways, ranges), (seen_ways, seen) = (_polar(each - self.viewpoint) for each in (places, self.frame))
-        gaps, nearest = KDTree(seen_ways, balanced_tree=False).query(ways)
-        drops_mm = (seen[nearest] - ranges)[(gaps * ranges < 3.0) & ((ways * normals).sum(axis=1) < -0.3)]
-        share = float((drops_mm > _JUMP_MM).sum() / max((drops_mm > -_JUMP_MM).sum(), 1))
-        return share if len(self.rays.places) else max(share, usual)  # A mask may have taken the proof away.
 
 
 def passing_rays(liver: np.ndarray, others: np.ndarray, viewpoint: np.ndarray, outline: int, free: int) -> Rays:
     """Of the rays to a frame's other points, those that end well behind the liver's points beside them."""
     if len(others) < _LEAST_POINTS or len(liver) < _LEAST_POINTS:
         return Rays()
-    (ways, ranges), (other_ways, other_ranges) = (_polar(each - viewpoint) for each in (liver, others))
+    (ways, ranges), (other_ways, other_ranges) = (polar(each - viewpoint) for each in (liver, others))
     tree, range_mm = KDTree(ways), np.median(ranges)
     pixel_mm = range_mm * np.median(tree.query(ways[:: len(ways) // 200 + 1], [4])[0])
     gaps, nearest = tree.query(other_ways, distance_upper_bound=_FREE_MM / range_mm)
     near = np.isfinite(gaps)
     other_ways, gaps_mm, beside = other_ways[near], gaps[near] * range_mm, ranges[nearest[near]]
     drops_mm = other_ranges[near] - beside
-    behind = drops_mm > _JUMP_MM + 2 * gaps_mm
+    behind = drops_mm > JUMP_MM + 2 * gaps_mm
     if behind.sum() < _LEAST_POINTS:  # Stray points are no background.
         return Rays()
 
@@ -66,7 +56,7 @@ def passing_rays(liver: np.ndarray, others: np.ndarray, viewpoint: np.ndarray, o
     ways, beside = other_ways[behind], beside[behind]
     steps, last = KDTree(front).query(ways)
     crowded = KDTree(ways).query(ways, [4])[0][:, 0] * range_mm < 2.5 * pixel_mm
-    crowded &= beside + drops_mm[behind] > front_ranges[last] + _JUMP_MM
+    crowded &= beside + drops_mm[behind] > front_ranges[last] + JUMP_MM
     is_next = steps * range_mm < 1.5 * pixel_mm
     grazing, clear = np.flatnonzero(crowded & is_next), np.flatnonzero(crowded & ~is_next)
     ways[grazing] = unit(ways[grazing] + front[last[grazing]])
@@ -77,12 +67,3 @@ def passing_rays(liver: np.ndarray, others: np.ndarray, viewpoint: np.ndarray, o
     chosen = np.concatenate([grazing, thin(clear, free)])
     noise_mm = np.full(len(chosen), np.hypot(0.5, pixel_mm / 3))
     return Rays(places[chosen], ways[chosen], noise_mm, np.arange(len(chosen)) < len(grazing))
-
-
-def is_camera(viewpoint: np.ndarray, places: np.ndarray, normals: np.ndarray, liver_share: float) -> bool:
-    """A cloud with little but the liver in it may have been made anywhere, so its origin need not be a camera."""
-    return bool(liver_share < 0.8 or np.mean((unit(viewpoint - places) * normals).sum(axis=1) > 0) > 0.95)
-
-
-def _polar(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return unit(vectors), np.linalg.norm(vectors, axis=1)

@@ -2,32 +2,31 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from statistics import fmean
 
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import expit
 
 from liver_completion_ros.geometry.clouds import Completion, condense
-from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, unit
 from liver_completion_ros.geometry.warp import volume_ratios
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.registration.correspondences import build_model, match
 from liver_completion_ros.registration.dents import Dent, find_dent
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
-from liver_completion_ros.registration.gauss_newton import Anchor
+from liver_completion_ros.registration.estimator import BLOTCH, BROAD, FINE, Estimator, Fit, Hypothesis
+from liver_completion_ros.registration.gauss_newton import SMOOTH, Anchor
 from liver_completion_ros.registration.hypotheses import Hypotheses
 from liver_completion_ros.registration.null_model import null_log_evidence
-from liver_completion_ros.registration.observations import Observations, Rays, is_camera, passing_rays
+from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
 from liver_completion_ros.registration.prior import Prior
+from liver_completion_ros.registration.rivals import Rival, compete
 from liver_completion_ros.registration.search.goicp import GoIcpResult, go_icp, warm_up_go_icp
 from liver_completion_ros.registration.search.pygoicp import PyGoIcp
 from liver_completion_ros.registration.settings import Calibration, RegistrationOptions, usable_calibration
 from liver_completion_ros.registration.threads import in_parallel
 from liver_completion_ros.registration.verdict import Evidence, Reason, Verdict, judge, too_wide
-from liver_completion_ros.segmentation.candidates import Segments
+from liver_completion_ros.segmentation.candidates import Segments, explained_points
 
 UNSEEDED_POINTS = 150
 
@@ -38,6 +37,7 @@ class Registration:
     unchecked: Estimate | None = None  # the best estimate, whatever the verdict
     evidence: Evidence | None = None
     liver_points: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))  # those of the frame that were fitted
+    has_camera: bool = False  # whether they can have been seen from the viewpoint
     search: GoIcpResult | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # for each stage
 
@@ -76,21 +76,19 @@ class Registrar:
         self._heights(front.points, self.hypotheses.search(front, [])[0])
         null_log_evidence(front, self.settings)
 
-    def observe(self, segments: Segments, group: np.ndarray, in_full: bool = False) -> list[Observations]:
-        """A group's points, if they are enough. In full, the rays beside them too, and several subsamples."""
+    def observe(self, segments: Segments, group: np.ndarray, subsamples: int = 0) -> list[Observations]:
+        """A group's points, if they are enough. With up to so many `subsamples`, the rays beside them too."""
         points, levels, rays = segments.points_of(group), self.settings.levels, Rays()
         if len(points):
             points = points[np.linalg.norm(points - np.median(points[::10], axis=0), axis=1) < self._size_mm]
-        if in_full and (camera := segments.viewpoint) is not None:
-            rays = passing_rays(points, segments.others(group), camera, levels.outline_rays, levels.free_rays)
-        count = levels.subsamples if in_full and len(points) >= 3 * levels.fine.points else 1
-        shuffled = [np.random.default_rng(seed).permutation(points) for seed in range(1, count)]
-        subsamples = in_parallel(lambda each: condense(each, levels.fine.points), [points, *shuffled])
-        if len(subsamples[0]) < self.settings.verdict.least_points or np.ptp(subsamples[0], axis=0).max() < 20:
+        if subsamples and (view := segments.view):
+            rays = passing_rays(points, segments.others(group), view.viewpoint, levels.outline_rays, levels.free_rays)
+        shuffled = [np.random.default_rng(seed).permutation(points) for seed in range(1, subsamples)]
+        is_dense = len(points) >= 3 * levels.fine.points
+        drawn = in_parallel(lambda each: condense(each, levels.fine.points), [points, *shuffled * is_dense])
+        if len(drawn[0]) < self.settings.verdict.least_points or np.ptp(drawn[0], axis=0).max() < 20:
             return []
-        return [
-            Observations(each, segments.viewpoint, rays, frame=thin(segments.points, 20_000)) for each in subsamples
-        ]
+        return [Observations(each, segments.view, rays) for each in drawn]
 
     def seed(self, completion: Completion | None) -> np.ndarray | None:
         """The network's own `T_preop_scan`, from its correspondences."""
@@ -114,14 +112,21 @@ class Registrar:
             return None
         return go_icp(points, self.bundle.field, seed, budget=budget, deadline_s=self.options.deadline_s)
 
-    def on_liver(self, segments: Segments, candidate: np.ndarray, fit: Fit) -> np.ndarray:
-        """The group that a fit takes for the liver. A viewpoint that cannot have seen it is forgotten."""
-        heights_mm, normals = self._heights(segments.samples, fit)
+    def on_liver(
+        self, segments: Segments, candidate: np.ndarray, fits: list[Fit]
+    ) -> tuple[Segments, np.ndarray, float]:
+        """The frame, the group of it that the best fit takes for the liver, and how many samples speak for that."""
+        heights_mm, normals = self._heights(segments.samples, fits[0])
         group = segments.on_liver(candidate, heights_mm, normals)
-        on, camera = group & (np.abs(heights_mm) < 5), segments.viewpoint
-        if camera is not None and on.any() and not is_camera(camera, segments.samples[on], normals[on], group.mean()):
-            segments.forget_camera()
-        return group
+        # A cloud with little but the liver in it may have been made anywhere, so its origin need not be a camera.
+        if segments.view and group.mean() >= 0.8:
+            on = group & (np.abs(heights_mm) < 5)
+            if (((segments.view.viewpoint - segments.samples) * normals).sum(axis=1)[on] > 0).sum() <= 0.95 * on.sum():
+                segments = segments.without_camera()
+        solid = (1 - self.hypotheses.see_through_share(segments.view, fits[0], 400)) ** 4
+        # A round organ fits many parts of a liver, and so none of them far better than the rest.
+        distinct = np.sqrt(np.clip((min(self.hypotheses.margins(fits)) + 3) / 60, 0, 1))
+        return segments, group, explained_points(group.sum(), heights_mm[group], 8.0) * solid * distinct
 
     def _heights(self, points: np.ndarray, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
         """Above the fitted liver, or inf for points far from it; and its normals there, in the scan's frame."""
@@ -148,52 +153,53 @@ class Registrar:
         self, subsamples: Sequence[Observations], rough: list[Fit], seed: np.ndarray | None
     ) -> tuple[Estimate, Evidence]:
         """The mean of the best pose's fits to each subsample, and the evidence taken at that mean."""
-        dent = self._dent(subsamples[0], rough[0])
-        first, *others = estimators = [self._fine(each.less(dent)) for each in subsamples]
-        near, distant, other_hand = self.hypotheses.kinds(self.hypotheses.refit(first, rough))
+        dent, usual = self._dent(subsamples[0], rough[0]), self.settings.verdict
+        estimators = [self._fine(each.less(dent)) for each in subsamples]
+        ranked = self.hypotheses.refit(estimators[0], rough)
+        near, (over_elsewhere, over_other_hand) = self.hypotheses.kinds(ranked)[0], self.hypotheses.margins(ranked)
         best, anchor = near[0], self._anchor(near[0], seed)
         afresh = Hypothesis(best.explanation, best.T_preop_scan, best.coefficients[: len(rough[0].coefficients)])
-        fits = in_parallel(lambda each: self._unfolded(each, afresh if each in others else best, anchor), estimators)
-        estimate = fits[0].as_estimate(self.prior)
-        estimate = estimate.stepped(np.mean([estimate.step_to(fit.as_estimate(self.prior)) for fit in fits], axis=0))
-        T, shape = invert(estimate.T_scan_preop), estimate.coefficients
-        if dent:
-            dent = dent._replace(depths_mm=dent.depths_mm + np.mean([fit.dent_mm for fit in fits], axis=0))
-            estimate = replace(estimate, dent=dent.transformed(T))
+        starts = [(each, afresh if number else best) for number, each in enumerate(estimators)]
+        fits = in_parallel(lambda pair: self._unfolded(*pair, anchor), starts)
+        estimate = self._mean(fits, dent)
+        T, probes = invert(estimate.T_scan_preop), self.prior.probes
+        fits = [replace(fit, T_preop_scan=T, coefficients=estimate.coefficients) for fit in fits]
+        rivals = compete(estimators, fits, self.settings)
+        others = [Rival(fit, best.log_evidence - fit.log_evidence) for fit in near[1:]]
+        estimate = self._widened(estimate, [*others, rivals.rescaled, rivals.covered], fits)
 
-        # Two fits differ by their luck in matching small bumps. So the rivals are all fitted to the same
-        # correspondences: those of the estimate, and for a cover also those of a fit that allows for one.
-        starts = list(zip(estimators, (replace(fit, T_preop_scan=T, coefficients=shape) for fit in fits), strict=True))
-        under_cover = first.fit(replace(starts[0][1], explanation=self.settings.explanations.fat, cover_mm=None))
-        *rounds, covers = in_parallel(lambda pair: self._compete(*pair), [*starts, (first, under_cover)])
-        evidences = {name: fmean(each[name].log_evidence for each in rounds) for name in covers}
-        over = {name: evidences["liver"] - each for name, each in evidences.items()}
-        for name in "draped", "fat":
-            over[name] = (over[name] + covers["liver"].log_evidence - covers[name].log_evidence) / 2
-        nulls = in_parallel(lambda each: null_log_evidence(each.observations, self.settings), estimators)
-        rescaled, covered = min("smaller", "larger", key=over.__getitem__), min("draped", "fat", key=over.__getitem__)
-
-        off_mm, probes = self.settings.verdict.usual_off_network_mm, self.prior.probes
+        off_mm = usual.usual_off_network_mm
         if anchor:
             off_mm = mean_distance(apply(anchor.T_preop_scan @ estimate.T_scan_preop, probes), probes)
-        places, normals = estimate.move(self.model.vertices[::8]), self.model.normals[::8] @ T[:3, :3]
+        through = self.hypotheses.see_through_share(subsamples[0].view, fits[0], 768, estimate.dent)
         evidence = Evidence(
             visible_share=self._visible_share(fits[0]),
-            see_through_share=subsamples[0].see_through_share(places, normals, self.settings.verdict.usual_see_through),
+            # Where nothing is seen behind the liver, a mask may have taken the proof away.
+            see_through_share=through if len(subsamples[0].rays.places) else max(through, usual.usual_see_through),
             spread_mm=estimate.error_bound_mm(probes).mean(),
+            deformation=np.sqrt(fits[0].scales[BROAD] * fits[0].scales[FINE]),
+            camera_mm=np.hypot(fits[0].scales[SMOOTH], fits[0].scales[BLOTCH]),
             off_network_mm=off_mm,
             is_mirrored=float(best.is_mirrored),
-            scale=1 + rounds[0][rescaled].coefficients[0],
-            over_other_hand=best.log_evidence - other_hand[0].log_evidence,
-            over_elsewhere=best.log_evidence - (distant or other_hand)[0].log_evidence,
-            over_rescaled=over[rescaled],
-            over_covered=over[covered],
-            over_another_liver=over["reshaped"],
-            over_any_surface=evidences["liver"] - fmean(nulls),
+            scale=1 + rivals.rescaled.fit.coefficients[0],
+            over_other_hand=over_other_hand,
+            over_elsewhere=over_elsewhere,
+            over_rescaled=rivals.rescaled.margin,
+            over_covered=rivals.covered.margin,
+            over_another_liver=rivals.reshaped.margin,
+            over_any_surface=rivals.over_any_surface,
         )
-        alternatives = [(fit, best.log_evidence - fit.log_evidence) for fit in near[1:]] + [(rounds[0]["liver"], 0.0)]
-        alternatives += [(rounds[0][rescaled], over[rescaled]), (covers[covered], over[covered])]
-        return self._widened(estimate, alternatives, fits), evidence
+        deformed_mm = mean_distance(estimate.warp.move(probes), probes)
+        estimate = estimate.widened(self.settings.bounds.per_deformation * deformed_mm / np.sqrt(3))
+        return replace(estimate, covariance=self.calibration.bound_scale**2 * estimate.covariance), evidence
+
+    def _mean(self, fits: list[Fit], dent: Dent | None) -> Estimate:
+        first = fits[0].as_estimate(self.prior)
+        mean = first.stepped(np.mean([first.step_to(fit.as_estimate(self.prior)) for fit in fits], axis=0))
+        if dent is None:
+            return mean
+        dent = dent._replace(depths_mm=dent.depths_mm + np.mean([fit.dent_mm for fit in fits], axis=0))
+        return replace(mean, dent=dent.transformed(invert(mean.T_scan_preop)))
 
     def judge(self, estimate: Estimate, evidence: Evidence, targets: np.ndarray | None) -> Verdict:
         targets = self.bundle.anatomy.landmarks.points if targets is None else targets
@@ -221,19 +227,15 @@ class Registrar:
                 break
         return fit
 
-    def _compete(self, estimator: Estimator, start: Fit) -> dict[str, Fit]:
-        rivals = self.settings.explanations._asdict()
-        return {name: estimator.fit(replace(start, explanation=each), linear=True) for name, each in rivals.items()}
-
-    def _widened(self, estimate: Estimate, alternatives: list[tuple[Fit, float]], fits: list[Fit]) -> Estimate:
+    def _widened(self, estimate: Estimate, alternatives: list[Rival], fits: list[Fit]) -> Estimate:
         """Its covariance spans each alternative that is this far behind, by its probability."""
         bounds, covariance = self.settings.bounds, estimate.covariance.copy()
         for fit, margin in alternatives:
             step = estimate.step_to(fit.as_estimate(self.prior))
             covariance += expit(-margin / bounds.temper) * np.outer(step, step)
         residual_mm = np.mean([fit.residual_mm for fit in fits])
-        covariance[3:6, 3:6] += (bounds.model_error_mm**2 + (bounds.per_residual * residual_mm) ** 2) * np.eye(3)
-        return replace(estimate, covariance=self.calibration.bound_scale**2 * covariance)
+        shift_mm = np.hypot(bounds.model_error_mm, bounds.per_residual * residual_mm)
+        return replace(estimate, covariance=covariance).widened(shift_mm)
 
     def _visible_share(self, fit: Fit) -> float:
         hubs = self.model.vertices[self.model.hubs]

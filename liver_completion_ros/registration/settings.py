@@ -40,6 +40,7 @@ class SearchSettings(NamedTuple):
     # The sweep is repeated on the liver's front, for the scan mirrored and at these scales.
     other_starts: int = 6
     other_scales: tuple[float, ...] = (0.82, 1.21)
+    see_through: tuple[float, float] = (0.12, 100.0)  # the share that a rough fit may have, and the cost of all of it
     distant_mm: float = 20.0  # two fits this far apart, on average over the volume, are different poses
 
 
@@ -64,6 +65,7 @@ class Levels(NamedTuple):
     middle: Level = Level(4, 12, 60.0, 110, 20, 10, 0, 0, 4, 8, 2.0)
     fine: Level = Level(2, 2, 12.0, 300, 80, 24, 72, 16, 5, 14, 1.2)
     subsamples: int = 3  # of a dense scan
+    least_explained: float = 0.15  # A rough fit that explains less of its points is judged on one subsample.
     outline_rays: int = 32
     free_rays: int = 40
 
@@ -91,7 +93,7 @@ class CameraPrior(NamedTuple):
     grades: tuple[Grade, ...] = (
         Grade(0.1, 0.2, 0.5, 0.5, 0.2, 1.2, 0.1, 0.6),
         Grade(0.25, 0.6, 1.0, 1.3, 0.6, 2.5, 0.3, 0.37),
-        Grade(0.6, 2.0, 2.2, 2.3, 1.3, 3.5, 1.8, 0.03),
+        Grade(0.3, 2.0, 2.2, 2.6, 1.4, 2.5, 1.8, 0.03),
     )
     # For smooth errors, blotches, edges and borders: as how many observations the usual size counts, and its most.
     weights: tuple[float, ...] = (10.0, 4.0, 4.0, 4.0)
@@ -154,23 +156,25 @@ class VerdictSettings(NamedTuple):
     # far off, so the scan must rule it out. A cover or a scale is allowed for in the bounds until the scan proves it.
     elsewhere_odds: float = -8.0
     mirrored_odds: float = -8.0
-    covered_odds: float = 8.0
-    scale_odds: float = 1.0
-    weights: tuple[float, ...] = (1.0, 6.0, 9.8, -5.3, -7.8, -300.0)  # of `Evidence.score`: fitted to simulated scans
+    covered_odds: float = 3.0
+    scale_odds: tuple[float, float] = (1.0, -0.5)  # against smaller, and larger: a fit finds every scan about 2% small
+    # Of `Evidence.score`, by logistic regression on simulated scans of four livers and of other people's.
+    weights: tuple[float, ...] = (7.3, 0.04, 1.17, 2.37, -1.08, -3.23, -4.18, -2.68, -42.5)
     see_through: tuple[float, float] = (0.02, 0.12)  # the range in which that share counts
     # What is assumed where the frame shows nothing behind the liver, and where the network has no say.
     usual_see_through: float = 0.035
     usual_off_network_mm: float = 6.0
+    disguise: float = 4.0  # how far under the threshold a scan may score, and be named mirrored, scaled or covered
     negatives_passed: float = 0.01  # by a bundle's threshold, unless that would be under the lowest
-    lowest_threshold: float = 6.0
-    convincing_score: float = 17.0  # No further part of the frame is searched.
+    lowest_threshold: float = 0.6  # which one in 200 simulated scans of other people's livers passed
 
 
 class BoundSettings(NamedTuple):
     model_error_mm: float = 1.3  # along each axis: what no number of points can average away
     per_residual: float = 0.4  # and this much of the scan's RMS distance from the fit
+    per_deformation: float = 0.9  # and this much of the liver's mean deformation, as fat can pass for one
     temper: float = 3.0  # Evidence counts points as independent, and so overstates its case.
-    most_mean_mm: float = 24.0
+    most_mean_mm: float = 20.0
 
 
 class Tracking(NamedTuple):
@@ -193,7 +197,8 @@ class Tracking(NamedTuple):
     visible_without_penalty: float = 0.8
     least_misfit_mm: float = 0.5  # that is worth a question
     least_cover_mm: float = 1.5
-    temper: float = 30.0  # as for the bounds
+    temper: float = 15.0  # as for the bounds
+    per_cover: float = 2.5  # the factor on a possible cover's variance
     stale_mm: float = 2.0  # After this much deformation, a new registration is wanted.
     uncertainty: float = 2.0  # the factor on the change's standard deviations
     per_misfit: float = 2.5  # Inside, tissue moves several times what a fit leaves unexplained.
@@ -225,14 +230,18 @@ class Calibration(NamedTuple):
 
 def usable_calibration(bundle: Bundle, allow_unvalidated: bool) -> Calibration:
     """Every way to a pose passes here."""
-    if bundle.needs_upgrade:
-        raise InputError("the bundle is from an earlier release: run `liver-completion upgrade BUNDLE --out NEW` once")
+    try:
+        calibration = from_json({} if bundle.needs_upgrade else bundle.calibration, Calibration())
+    except KeyError:
+        raise InputError(
+            "the bundle is from an earlier version: run `liver-completion upgrade OLD --out NEW`"
+        ) from None
     if not bundle.validation["passed"] and not allow_unvalidated:
         raise InputError(
             f"the bundle failed its own validation ({bundle.validation['reason']}); "
             "for a test without a patient, give --allow-unvalidated, or allow_unvalidated:=true"
         )
-    return from_json(bundle.calibration, Calibration())
+    return calibration
 
 
 def to_json(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Whether an estimate may be used: the liver must lead every rival explanation, and the best names the reason."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple
 
@@ -42,7 +42,9 @@ class Evidence(NamedTuple):
 
     visible_share: float  # of the liver's surface
     see_through_share: float  # of what should be in view, anywhere in the frame
-    spread_mm: float  # the mean error bound of the fit alone
+    spread_mm: float  # the mean error bound, before calibration
+    deformation: float  # that the fit needs, in units of the simulations' usual size
+    camera_mm: float  # the smooth errors and blotches that it needs
     off_network_mm: float  # from the network's own pose, which knows what a scan of this liver looks like
     is_mirrored: float  # 1 if the liver fits best as a mirror image; the margins are then that image's
     scale: float  # of the scan, if that is left free
@@ -54,27 +56,28 @@ class Evidence(NamedTuple):
     over_any_surface: float
 
     def score(self, calibration: Calibration) -> float:
-        """How sure it is that this is the patient's liver, in nats."""
+        """The log odds that this is the patient's liver. Any liver fits with enough freedom, so its use counts."""
         settings, off_mm = calibration.settings.verdict, calibration.network_trust * self.off_network_mm
-        hands = np.log1p(np.clip([self.over_elsewhere, self.over_other_hand], 0, 80) / 10)
-        doubts = np.log([min(off_mm, 30) + 2, self.spread_mm])
-        features = [self.over_another_liver, np.arcsinh(self.over_any_surface / 15), hands.mean(), *doubts]
-        features.append(np.clip(self.see_through_share, *settings.see_through) - settings.usual_see_through)
-        return float(np.dot(settings.weights, features))
+        alone = np.log1p(np.clip(min(self.over_elsewhere, self.over_other_hand), 0, 300) / 10)
+        margins = [self.over_another_liver, np.arcsinh(self.over_any_surface / 15), alone]
+        doubts = np.log([min(off_mm, 30) + 2, self.spread_mm, self.deformation, self.camera_mm])
+        through = np.clip(self.see_through_share, *settings.see_through) - settings.usual_see_through
+        return float(np.dot(settings.weights, [1, *margins, *doubts, through]))
 
 
 @dataclass(frozen=True)
 class Verdict:
     code: Reason
     reason: str = ""  # why there is no pose, and what to do
-    lead: float = -np.inf  # of the liver over its best rival, in nats; above zero if it is accepted
+    # The liver's lead, in nats, over each rival that this verdict speaks of. Every refusal speaks against its identity.
+    leads: dict[Reason, float] = field(default_factory=lambda: {Reason.ANOTHER_LIVER: -np.inf})
 
 
 def judge(evidence: Evidence, calibration: Calibration, bounds_mm: Sequence[float], most_mm: float) -> Verdict:
     """`bounds_mm` are the mean error bound over the liver, and the widest of any target."""
     settings = calibration.settings.verdict
     if not np.isfinite([*evidence, *bounds_mm, calibration.least_score]).all():
-        return Verdict(Reason.FAILED, "the fit failed on this scan")
+        return refusal(Reason.FAILED)
     if evidence.visible_share < settings.least_visible_share:
         covers = f"{np.floor(100 * evidence.visible_share):.0f}% of the liver's surface"
         needed = f"{settings.least_visible_share:.0%} are needed"
@@ -83,23 +86,23 @@ def judge(evidence: Evidence, calibration: Calibration, bounds_mm: Sequence[floa
     identity = evidence.score(calibration) - calibration.least_score
     leads = {
         Reason.MIRRORED: evidence.over_other_hand * (-1 if evidence.is_mirrored else 1) + settings.mirrored_odds,
-        Reason.SCALE: evidence.over_rescaled + settings.scale_odds,
+        Reason.SCALE: evidence.over_rescaled + settings.scale_odds[int(evidence.scale > 1)],
         Reason.COVERED: evidence.over_covered + settings.covered_odds,
         Reason.AMBIGUOUS: evidence.over_elsewhere + settings.elsewhere_odds,
-        Reason.NOT_A_LIVER: evidence.over_any_surface,
     }
     rival = min(leads, key=leads.__getitem__)
-    gain = max(0, -evidence.over_rescaled, -evidence.over_covered) if rival in (Reason.SCALE, Reason.COVERED) else 0
-    if identity + gain * (leads[rival] <= 0) <= 0:  # No disguise is named for what is not this liver in any.
-        rival = Reason.NOT_A_LIVER if evidence.over_any_surface < 0 else Reason.ANOTHER_LIVER
-    elif rival is Reason.MIRRORED and leads[rival] > 2 * settings.mirrored_odds:
-        rival = Reason.AMBIGUOUS  # The mirror image is no more proven than the liver is.
-    if min(identity, *leads.values()) <= 0:
-        return refusal(rival, min(identity, *leads.values()), evidence.scale)
+    if (lead := min(identity, evidence.over_any_surface, leads[rival])) > 0:
+        accepted = Verdict(Reason.OK, leads=leads | {Reason.ANOTHER_LIVER: identity})
+        return too_wide(calibration, bounds_mm, most_mm) or accepted
 
-    # A cover or a scale that is not proven is in the bounds, so only the other leads say how sure the verdict is.
-    lead = min(identity, leads[Reason.MIRRORED], leads[Reason.AMBIGUOUS])
-    return too_wide(calibration, bounds_mm, most_mm) or Verdict(Reason.OK, lead=lead)
+    # A disguise costs the score something. But none is named for what would not pass for this liver in any.
+    is_disguised = leads[rival] <= 0 and rival is not Reason.AMBIGUOUS
+    if identity + is_disguised * settings.disguise <= 0 or leads[rival] > 0:
+        code = Reason.NOT_A_LIVER if evidence.over_any_surface <= 0 else Reason.ANOTHER_LIVER
+        return replace(refusal(code), leads={Reason.ANOTHER_LIVER: lead})
+    is_tied = rival is Reason.MIRRORED and leads[rival] > 2 * settings.mirrored_odds  # The image is not proven either.
+    refused = refusal(Reason.AMBIGUOUS if is_tied else rival, scale=evidence.scale)
+    return replace(refused, leads={rival: leads[rival], Reason.ANOTHER_LIVER: lead})
 
 
 def too_wide(calibration: Calibration, bounds_mm: Sequence[float], most_mm: float) -> Verdict | None:
@@ -111,11 +114,13 @@ def too_wide(calibration: Calibration, bounds_mm: Sequence[float], most_mm: floa
     return None
 
 
-def refusal(code: Reason, lead: float = -np.inf, scale: float = 1.0) -> Verdict:
-    return Verdict(code, _ADVICE[code].format(scale=scale), lead)
+def refusal(code: Reason, **figures: float) -> Verdict:
+    return Verdict(code, _ADVICE[code].format(**figures))
 
 
 _ADVICE = {
+    Reason.NO_DATA: "too few points on anything like a liver: {least} are needed; check the crop and the units",
+    Reason.FAILED: "the fit failed on this scan",
     Reason.NOT_A_LIVER: "the scan is not this liver, or a featureless part of it: "
     f"any smooth surface fits as well; {_SHOW_MORE}",
     Reason.ANOTHER_LIVER: "the scan is not this liver, or is too poor to tell: another liver would fit about as well; "

@@ -6,19 +6,22 @@ and joins what an instrument's shadow has cut apart. The registration's verdict 
 
 from __future__ import annotations
 
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
 from scipy.spatial import KDTree
 
+from liver_completion_ros.geometry.clouds import local_planes
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.range_image import at_depth_edges
+from liver_completion_ros.geometry.range_image import View, at_depth_edges
 from liver_completion_ros.geometry.topology import components
 from liver_completion_ros.geometry.transforms import unit
 
-MAX_CANDIDATES = 4
-MAX_POINTS, DENSE_POINTS = 60_000, 2000
+MAX_CANDIDATES = 5
+MAX_POINTS, DENSE_POINTS = 60_000, 1000
 MOST_AT_EDGES = 0.3
 MAX_LIVER_WIDTH_MM = 360.0
 MIN_WIDTH_MM = 22.0  # anything narrower is an instrument or a scrap
@@ -37,17 +40,20 @@ class Segments:
 
     def __init__(self, points: np.ndarray, viewpoint: np.ndarray | None = None) -> None:
         self.points = thin(points[np.isfinite(points).all(axis=1)], MAX_POINTS)
-        self.viewpoint, self._at_edges = _camera(self.points, viewpoint)
+        viewpoint, self._at_edges = _camera(self.points, viewpoint)
+        self.view = None if viewpoint is None else View(self.points, viewpoint)
         self.samples, self._sample_of_point, self._pieces = self.points, np.arange(len(self.points)), list[np.ndarray]()
         self.candidates = [np.ones(len(self.points), bool)]  # The likeliest first; a segmented cloud is that, whole.
         if len(self.points) >= MIN_SAMPLES:
             samples, sample_of_point = _Samples.of(self.points)
             if len(samples.points) >= MIN_SAMPLES:
                 self.samples, self._sample_of_point, self._normals = samples.points, sample_of_point, samples.normals
-                self.candidates, self._pieces = _candidates(samples, self.viewpoint)
+                self.candidates, self._pieces = _candidates(samples, viewpoint)
 
-    def forget_camera(self) -> None:
-        self.viewpoint, self._at_edges = None, np.zeros_like(self._at_edges)
+    def without_camera(self) -> Segments:
+        other = copy(self)
+        other.view, other._at_edges = None, np.zeros_like(self._at_edges)
+        return other
 
     def points_of(self, group: np.ndarray) -> np.ndarray:
         """Less those at jumps in depth, which are among the `others`."""
@@ -64,6 +70,8 @@ class Segments:
         near, kept = np.abs(distances_mm) < NEAR_MM, candidate.copy()
         if self._pieces:
             near &= np.abs(np.einsum("ij,ij->i", normals, self._normals)) > np.cos(np.radians(40))
+            if self.view:  # What belongs to no smooth piece may be an instrument's edge, smeared by the camera.
+                kept &= distances_mm < NEAR_MM
             kept |= near & (np.abs(distances_mm) < NEAR_MM / 2)
         for piece in self._pieces:
             share = near[piece].mean()
@@ -89,11 +97,15 @@ def _candidates(samples: _Samples, viewpoint: np.ndarray | None) -> tuple[list[n
     """The groups that might be the liver, and the finest pieces."""
     everything, background = np.ones(len(samples.points), bool), _flat_background(samples)
     pieces = [_smooth_pieces(samples, ~background, angle) for angle in CREASE_ANGLES_DEG]
-    groups = [group for each in pieces for group in _join_across_shadows(samples, each)]
-    groups = sorted(filter(samples.could_be_liver, groups), key=lambda group: -_promise(samples, group, viewpoint))
+
+    def ranked_by_promise(groups: list[np.ndarray]) -> list[np.ndarray]:
+        return sorted(filter(samples.could_be_liver, groups), key=lambda group: -_promise(samples, group, viewpoint))
+
+    groups = ranked_by_promise([group for each in pieces for group in _join_across_shadows(samples, each)])
     # A liver whose lobes meet in a crease is several pieces, and so is a scan with holes.
+    # A single piece is tried too, for an organ may have been joined to it.
     wholes = [np.any(pieces[0], axis=0)] if pieces[0] else []
-    ranked = [*groups[:1], *filter(samples.could_be_liver, wholes), *groups[1:]]
+    ranked = [*groups[:1], *ranked_by_promise(wholes), *ranked_by_promise(pieces[-1])[:1], *groups[1:]]
     if samples.could_be_liver(everything):
         ranked.insert(1 if background.any() else 0, everything)
     return _distinct(ranked)[:MAX_CANDIDATES] or [everything], [*pieces[-1], *[background][: int(background.any())]]
@@ -101,7 +113,7 @@ def _candidates(samples: _Samples, viewpoint: np.ndarray | None) -> tuple[list[n
 
 def explained_points(count: int, distances_mm: np.ndarray, scale_mm: float) -> float:
     """Ranks candidates of `count` points by their distances from a liver: size helps, but a foreign part costs more."""
-    return count * float(np.exp(-((distances_mm / scale_mm) ** 2) / 2).mean()) ** 4
+    return count * float(np.exp(-((distances_mm / scale_mm) ** 2) / 2).sum() / max(len(distances_mm), 1)) ** 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,12 +130,9 @@ class _Samples:
         cells = np.floor((cloud - cloud.min(axis=0)) / VOXEL_MM).astype(np.int64)
         _, sample_of_point, counts = np.unique(cells @ [1 << 40, 1 << 20, 1], return_inverse=True, return_counts=True)
         points = np.column_stack([np.bincount(sample_of_point, axis) for axis in cloud.T]) / counts[:, None]
-        neighbours = KDTree(points).query(points, range(1, min(NEIGHBOURS, len(points)) + 1))[1]
-        around = points[neighbours] - points[neighbours].mean(axis=1, keepdims=True)
-        spreads, axes = np.linalg.eigh(around.transpose(0, 2, 1) @ around / NEIGHBOURS)
-        return cls(points, axes[:, :, 0], neighbours, np.sqrt(np.abs(spreads[:, 0]))), sample_of_point
+        return cls(points, *local_planes(points, NEIGHBOURS)), sample_of_point
 
-    @property
+    @cached_property
     def tolerance_mm(self) -> float:
         return max(ON_SURFACE_MM, 3 * float(np.median(self.roughness_mm)))
 

@@ -75,7 +75,8 @@ def frame_cases(
         points, T = 1000.0 * shot.xyz_m.astype(float), shot.T_camera_preop
         seen = shot.liver_mask if is_masked and shot.liver_mask.any() else np.isfinite(points[..., 0])
         placed = Case(np.empty((0, 3)), None, 0.0, None if fault == "mirrored" else move, surface).transformed(T)
-        visible_share = _share(surface.transformed(T), points[shot.liver_mask])
+        if frame == 0:  # The later frames keep it.
+            visible_share = _share(surface.transformed(T), points[shot.liver_mask])
         case = replace(placed, points=points[seen], viewpoint=np.zeros(3), visible_share=visible_share)
         yield case.transformed(rigid(np.diag(factors), np.zeros(3)))
 
