@@ -176,7 +176,9 @@ class TestRunning(unittest.TestCase):
         (folder / "my.yaml").write_text("".join(f"{section}:\n  {values}\n" for section in sections))
         arguments = "params_file:=my.yaml", "allow_unvalidated:=false", "namespace:=own", "nodes:=registration"
         self.rig.wait_until_active("/own/registration_node", self.launch(folder, *arguments))
-        found = self.rig.call(GetParameters, "/own/registration_node/get_parameters", names=names).values
+        client = self.rig.node.create_client(GetParameters, "/own/registration_node/get_parameters")
+        wait_for(client.service_is_ready)
+        found = client.call(GetParameters.Request(names=names)).values
         assert (found[0].string_value, found[1].bool_value, found[2].string_value) == (
             str(demo_bundle_path()),
             False,

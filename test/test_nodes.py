@@ -20,6 +20,7 @@ from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState, GetState
 from rcl_interfaces.srv import DescribeParameters, SetParameters
 from rclpy.parameter import Parameter
+from ros_helpers import Camera, call
 from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import Image, PointCloud2
 from std_srvs.srv import Trigger
@@ -35,7 +36,7 @@ from liver_completion_ros.nodes import settings
 from liver_completion_ros.nodes.health import read_values
 from liver_completion_ros.patient.bundle import save_bundle
 from liver_completion_ros.simulation.scenes import SyntheticScene
-from liver_completion_ros.test_rig.camera import CAMERA_FRAME, Camera, Cloud
+from liver_completion_ros.test_rig.camera import CAMERA_FRAME, Cloud
 from liver_completion_ros.test_rig.picture import marker_triangles
 from liver_completion_ros.test_rig.rig import STAGES, Rig, end, node_command, wait_for
 
@@ -79,7 +80,7 @@ def shared_camera(rig, nodes):
 def camera(rig, shared_camera):
     """The shared pair, with nothing remembered. Whatever a test does, no pose may ever be wrong."""
     stop(rig, shared_camera)
-    rig.call(Trigger, "/liver/reset")
+    call(rig, Trigger, "/liver/reset")
     rig.poses().clear()
     yield shared_camera
     shared_camera.stop()
@@ -125,11 +126,11 @@ def diagnosed(rig, node, words):
 
 def set_parameter(rig, node, name, value):
     parameters = [Parameter(name, value=value).to_parameter_msg()]
-    return rig.call(SetParameters, f"{node}/set_parameters", parameters=parameters).results[0]
+    return call(rig, SetParameters, f"{node}/set_parameters", parameters=parameters).results[0]
 
 
 def transition(rig, node, *ids):
-    return all(rig.call(ChangeState, f"{node}/change_state", transition=Transition(id=each)).success for each in ids)
+    return all(call(rig, ChangeState, f"{node}/change_state", transition=Transition(id=each)).success for each in ids)
 
 
 @contextmanager
@@ -210,23 +211,23 @@ def test_the_pose_stops_when_the_liver_leaves_and_comes_back_with_it(rig, camera
 
 
 def test_services(rig, camera, views, check):
-    assert not rig.call(Trigger, "/liver/freeze").success
+    assert not call(rig, Trigger, "/liver/freeze").success
     show(rig, camera, views["here"])
-    wait_for(lambda: rig.call(Trigger, "/liver/freeze").success)
+    wait_for(lambda: call(rig, Trigger, "/liver/freeze").success)
     held = show(rig, camera, views["here"])
     np.testing.assert_array_equal(show(rig, camera, views["there"]).T_scan_preop, held.T_scan_preop)
     wait_for(lambda: rig.status()["frozen"] == "true")
 
-    assert rig.call(Trigger, "/liver/release").success
+    assert call(rig, Trigger, "/liver/release").success
     check(camera, show(rig, camera, views["there"]))
-    assert rig.call(Trigger, "/liver/register").success
+    assert call(rig, Trigger, "/liver/register").success
     check(camera, show(rig, camera, views["there"]))
-    assert rig.call(Trigger, "/liver/reset").message.startswith("searching")
+    assert call(rig, Trigger, "/liver/reset").message.startswith("searching")
 
 
 def test_a_change_of_frame_that_ends_a_freeze_or_goes_on_is_named(rig, camera, shots, views):
     show(rig, camera, views["here"])
-    wait_for(lambda: rig.call(Trigger, "/liver/freeze").success)
+    wait_for(lambda: call(rig, Trigger, "/liver/freeze").success)
     other = Cloud(cloud_bytes(Header(0, "wrist"), shots["here"].xyz_m), shots["here"].T_camera_preop)
     show(rig, camera, other)
     wait_for(lambda: rig.status()["frozen"] == "false")
@@ -264,7 +265,7 @@ def test_a_best_effort_camera_connects(rig, camera, shots, check):
 
 
 def test_parameters_are_described_and_checked(rig, camera, views):
-    (described,) = rig.call(DescribeParameters, f"{COMPLETION}/describe_parameters", names=["max_range_m"]).descriptors
+    (described,) = call(rig, DescribeParameters, f"{COMPLETION}/describe_parameters", names=["max_range_m"]).descriptors
     assert described.description and described.floating_point_range[0].to_value == 10
     for name, value in [
         ("max_range_m", 11.0),
@@ -294,14 +295,14 @@ def test_parameters_are_described_and_checked(rig, camera, views):
 
 
 def test_the_lifecycle(rig, camera, views, check, demo_bundle_path):
-    assert rig.call(GetState, f"{REGISTRATION}/get_state").current_state.label == "active"
+    assert call(rig, GetState, f"{REGISTRATION}/get_state").current_state.label == "active"
     show(rig, camera, views["here"])
     for invalid in Transition.TRANSITION_CONFIGURE, Transition.TRANSITION_ACTIVATE, 200:
         assert not transition(rig, REGISTRATION, invalid)
     assert transition(rig, REGISTRATION, Transition.TRANSITION_DEACTIVATE)
     since_ns = time.time_ns()
     wait_for(lambda: "not active" in rig.status()["reason"])
-    assert not rig.call(Trigger, "/liver/reset").success
+    assert not call(rig, Trigger, "/liver/reset").success
 
     assert transition(rig, REGISTRATION, Transition.TRANSITION_CLEANUP)
     assert set_parameter(rig, REGISTRATION, "patient", "missing.bundle").successful

@@ -295,12 +295,12 @@ def test_a_wrong_completion_cannot_move_the_pose(pipeline, front, demo_body):
     [
         ({}, "ok"),
         ({"visible_share": 0.03}, "too_small"),
-        ({"over_any_surface": -90.0, "deformation": 9.0}, "not_a_liver"),
+        ({"over_any_surface": -90.0, "over_another_liver": -20.0}, "not_a_liver"),
         ({"over_any_surface": -5.0}, "not_a_liver"),
-        ({"deformation": 9.0, "camera_mm": 9.0}, "another_liver"),
-        ({"deformation": 30.0, "camera_mm": 9.0, "is_mirrored": 1.0, "over_rescaled": -50.0}, "another_liver"),
-        ({"deformation": 3.0, "camera_mm": 4.0, "see_through_share": 0.2}, "another_liver"),
-        ({"deformation": 3.0, "camera_mm": 4.0, "see_through_share": 0.0}, "ok"),
+        ({"over_another_liver": -90.0}, "another_liver"),
+        ({"over_another_liver": -90.0, "is_mirrored": 1.0, "over_rescaled": -50.0}, "another_liver"),
+        ({"over_another_liver": -25.0, "deformation": 2.7, "see_through_share": 0.2}, "another_liver"),
+        ({"over_another_liver": -25.0}, "ok"),
         ({"over_elsewhere": 2.0}, "ambiguous"),
         ({"over_other_hand": 2.0, "is_mirrored": 1.0}, "ambiguous"),
         ({"is_mirrored": 1.0}, "mirrored"),
@@ -323,7 +323,7 @@ def test_nothing_that_is_not_a_number_lets_a_scan_through(pipeline, registered):
 
 
 def test_the_threshold_is_passed_by_one_negative_in_a_hundred(pipeline, registered):
-    settings, margins = pipeline.registrar.settings, [*np.random.default_rng(0).normal(0, 50, 1000), np.nan]
+    settings, margins = pipeline.registrar.settings, [*np.random.default_rng(0).normal(0, 10, 1000), np.nan]
     negatives = [registered.evidence._replace(over_another_liver=each) for each in margins]
     calibration = calibrate_verdict([registered.evidence], negatives, settings)
     passed = [each.score(calibration) > calibration.least_score for each in negatives]

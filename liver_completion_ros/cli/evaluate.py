@@ -9,15 +9,11 @@ from liver_completion_ros.cli.prepare import AllowUnvalidated, Device
 from liver_completion_ros.errors import InputError
 
 SIMULATED_CASES, MEASURED_CASES = 60, 20
-_OWN = "Your own scans"
+_OWN, _STUDY = "Your own scans", "The paper's experiments, and the ablation"
 
 
-def _own(text: str, **more: Any) -> Any:
-    return typer.Option(help=text, rich_help_panel=_OWN, **more)
-
-
-def _study(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="The paper's experiments, and the ablation")
+def _own(text: str, panel: str = _OWN, **more: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel=panel, **more)
 
 
 def evaluate(
@@ -55,10 +51,11 @@ def evaluate(
     ] = None,
     units: Annotated[str | None, _own("Of the scans, the surface and the viewpoint: mm or m.")] = None,
     experiment: Annotated[
-        list[str] | None, _study("Run an experiment instead: registration, ablation, completion or all. Needs --out.")
+        list[str] | None,
+        _own("Run an experiment instead: registration, ablation, completion or all, to --out.", _STUDY),
     ] = None,
     size: Annotated[
-        str, _study("cpu takes up to two hours on two cores; paper is the paper's, for a GPU; smoke is for tests.")
+        str, _own("cpu takes hours on two cores; paper is the paper's, for a GPU; smoke is for tests.", _STUDY)
     ] = "cpu",
     seed: Annotated[int, typer.Option(min=0)] = 0,
     device: Device = "auto",
@@ -69,7 +66,7 @@ def evaluate(
 ) -> None:
     """Measure accuracy, refusals and error bounds: on unseen simulations, or on your own scans with fiducials."""
     from liver_completion_ros.evaluation import measured_rows
-    from liver_completion_ros.evaluation.evaluator import evaluate_rows
+    from liver_completion_ros.evaluation.accuracy import evaluate_rows
     from liver_completion_ros.evaluation.simulated_rows import ROW_NAMES, SimulatedRows
     from liver_completion_ros.io.meshes import MESH_SUFFIXES
     from liver_completion_ros.io.models import load_anatomy

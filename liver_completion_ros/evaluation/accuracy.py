@@ -3,19 +3,23 @@
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
+from rich.console import Console
+from rich.progress import track
 from scipy.spatial import KDTree
 
-from liver_completion_ros.evaluation.outcomes import Method, Outcome
+from liver_completion_ros.evaluation.baselines import BASELINES
+from liver_completion_ros.evaluation.outcomes import Method, Outcome, our_method, rigid_method
 from liver_completion_ros.evaluation.shape_metrics import ShapeScores, compare_shapes
 from liver_completion_ros.evaluation.trials import Row, Trial
 from liver_completion_ros.geometry.clouds import Completion, condense
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, mean_distance
+from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.registration.calibration import FAR_OFF_MM
 from liver_completion_ros.simulation.deformations import random_stream
 
@@ -32,6 +36,20 @@ class Scored:
     best_rigid_tre_mm: float | None = None
     depths_mm: np.ndarray | None = None  # from each target's true place to the scan
     shape: ShapeScores | None = None
+
+
+def evaluate_rows(
+    pipelines: Sequence[Pipeline], rows: Sequence[Row], seed: int, baselines: bool, shapes: bool, hide_viewpoint: bool
+) -> Iterator[dict[str, Any]]:
+    """The baselines have no verdict, and like the completion alone they need the liver's points picked out."""
+    ours, completer = {each.registrar.options.method: our_method(each) for each in pipelines}, pipelines[0].completer
+    peers = {name: rigid_method(make(completer.bundle)) for name, make in BASELINES.items() if baselines}
+    for row in rows:
+        cases, complete = [], completer.complete if shapes and row.is_segmented else None
+        for trial in track(trials_of(row, seed), f"{row.name:<14}", row.cases, console=Console(stderr=True)):
+            methods = ours | (peers if row.is_segmented and trial.truth else {})
+            cases.append(score(replace(trial, viewpoint=None) if hide_viewpoint else trial, methods, complete))
+        yield summarise(row, cases)
 
 
 def trial_of(row: Row, seed: int, index: int) -> Trial:

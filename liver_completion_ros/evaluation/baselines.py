@@ -10,6 +10,7 @@ from liver_completion_ros.geometry.clouds import condense, spread_evenly
 from liver_completion_ros.geometry.transforms import frame_along, invert, rigid
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.registration.search.icp import icp_many
+from liver_completion_ros.registration.search.sweep import turns
 
 _registration: Any = o3d.pipelines.registration
 _FORWARD = -0.3  # the least cosine between anterior and a normal that a surgeon may get to see
@@ -25,13 +26,7 @@ class ManyStartIcp:
         forward = np.flatnonzero(normals @ bundle.anatomy.anterior > _FORWARD)
         chosen = forward[spread_evenly(points[forward], self.PLACES)]
         places = np.array([rigid(frame_along(normals[k]), points[k]) for k in chosen])
-        angles = np.arange(self.TURNS) * 2 * np.pi / self.TURNS
-        turns = [
-            rigid(np.array([[c, -s * side, 0], [s, c * side, 0], [0, 0, side]]), np.zeros(3))
-            for c, s in zip(np.cos(angles), np.sin(angles), strict=True)
-            for side in (1, -1)
-        ]
-        self._field, self._T_preop_patch = bundle.field, (places[:, None] @ np.array(turns)).reshape(-1, 4, 4)
+        self._field, self._T_preop_patch = bundle.field, (places[:, None] @ turns(self.TURNS)).reshape(-1, 4, 4)
 
     def __call__(self, points: np.ndarray, viewpoint: np.ndarray | None) -> np.ndarray:
         patch = condense(points, self.POINTS)

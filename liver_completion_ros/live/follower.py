@@ -24,7 +24,7 @@ LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
 # Of a minute's searches one would pass by chance. So their leads over each rival are added up, in nats, and a pose
 # needs every sum above zero. A refusal counts only so much, and a sum keeps within limits, so that it can recover.
-MOST_AGAINST, MOST_CONFIDENCE = 6.0, 12.0
+FIRST_CONFIDENCE, MOST_AGAINST, MOST_CONFIDENCE = -1.1, 6.0, 12.0
 
 
 class State(str, Enum):
@@ -32,8 +32,7 @@ class State(str, Enum):
     TRACKING = "tracking"
     LOST = "lost"
 
-    def __str__(self) -> str:
-        return self.value
+    __str__ = str.__str__
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class Follower:
         self._alive_s = self._searched_s = -np.inf
         self._doubt: Verdict | None = Verdict(Reason.NO_DATA, "waiting for the first cloud")
         self._refusal: Verdict | None = None  # of the last search
-        self._confidence, self._has_tracked = dict[Reason, float](), False
+        self._confidence, self._has_tracked = {Reason.ANOTHER_LIVER: FIRST_CONFIDENCE}, False
         self._thawed = ""  # why a freeze ended that nobody released; said until the next request
         self._silent = self._replace = False
 
@@ -190,24 +189,18 @@ class Follower:
                 total = self._confidence.get(rival, 0.0) + max(lead, -MOST_AGAINST)
                 self._confidence[rival] = float(np.clip(total, -MOST_CONFIDENCE, MOST_CONFIDENCE))
         self._refusal = None if is_accepted else verdict
-        if min(self._confidence.values(), default=1) <= 0:
-            self._refusal = self._refusal or Verdict(Reason.UNCONFIRMED, "it only just passes, after others did not")
+        if min(self._confidence.values()) <= 0:
+            self._refusal = self._refusal or Verdict(Reason.UNCONFIRMED, "it only just passes, and needs another")
             if tracked:
                 self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
 
     def _consider(self, found: Tracker, frame: Frame, verdict: Verdict) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
         known = None if self._replace else self._tracker
-        suspects_cover = known is not None and known.if_covered is not None
-        doubt = None if frame is self._frames[-1] else found.follow(self._frames[-1], self.settings)
-        if known and (suspects_cover or not self._doubt):
-            found.allow_for_cover(known)
-        if doubt:
+        if frame is not self._frames[-1] and (doubt := found.follow(self._frames[-1], self.settings)):
             self._refusal = Verdict(doubt.code, f"the scene changed during the search: {doubt.reason}")
-        elif suspects_cover and verdict.leads[Reason.COVERED] <= MOST_AGAINST:
-            self._refusal = refusal(Reason.COVERED)
-        elif wide := self.registrar.too_wide(found.pose.figures["mean_bound_mm"], found.pose.bounds_mm.max(initial=0)):
-            self._refusal = wide
+        elif known and known.may_be_covered and verdict.leads[Reason.COVERED] <= MOST_AGAINST:
+            self._refusal = refusal(Reason.COVERED)  # The tracker knows the surface as it was, and the search does not.
         elif known is None or self._doubt:
             self._adopt(found, None)
         elif known.agrees_with(found):

@@ -11,7 +11,7 @@ from liver_completion_ros.live.reference_surface import Change, ReferenceSurface
 from liver_completion_ros.live.settings import TrackingSettings
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.registrar import Registrar, Registration
-from liver_completion_ros.registration.verdict import Reason, Verdict, refusal
+from liver_completion_ros.registration.verdict import Reason, Verdict, refusal, too_wide
 
 _PROBES = 32
 _UNSEEN = Verdict(Reason.OUT_OF_VIEW, "the registered surface is not in view")
@@ -39,16 +39,14 @@ class Tracker:
         assert estimate is not None
         self._registrar, self._own, self._registered = registrar, registrar.settings.tracking, estimate
         self.reference = ReferenceSurface(registrar, estimate, found.liver_points, found.has_camera, frame)
-        exact = dict.fromkeys(["see_through_share", "misfit_mm", "noise_mm"], 0.0)
-        self.pose = self._pose(frame.stamp_ns, estimate, visible_share=1.0, **exact)
+        self.pose = self._pose(frame, estimate, visible_share=1.0, see_through_share=0.0, misfit_mm=0.0, noise_mm=0.0)
         self._last, self._lag, self._is_unbroken = self.reference.registered, np.zeros(len(estimate.covariance)), True
-        self.if_covered: Estimate | None = None  # where the liver is in the newest frame, if a cover may lie on it
-        self._inherited = np.zeros_like(estimate.covariance)
+        self.may_be_covered = False  # in the newest frame
         self._misfits_mm: list[float] = []  # in the first frame after its own, and of late
 
     def follow(self, frame: Frame, settings: TrackingSettings) -> Verdict | None:
         """Moves on to this frame, or says why that is not safe."""
-        doubt = self.if_covered = None
+        doubt, self.may_be_covered = None, False
         self._lag *= self._own.blend
         for wide in (False, True):
             change = self.reference.follow(frame, self._last, wide)
@@ -66,13 +64,6 @@ class Tracker:
         """Starts where that one is, and moves to its own estimate over the next frames."""
         self._lag, self.pose = self.pose.estimate.step_to(other.pose.estimate), other.pose
 
-    def allow_for_cover(self, other: "Tracker") -> None:
-        """That one knew the surface before, and may be right that it has been covered since."""
-        step = self.pose.estimate.step_to(other.if_covered or self.pose.estimate)
-        self._inherited, estimate = other._inherited + np.outer(step, step), self.pose.estimate
-        estimate = replace(estimate, covariance=estimate.covariance + self._inherited)
-        self.pose = self._pose(self.pose.stamp_ns, estimate, **self.pose.figures)
-
     def agrees_with(self, other: "Tracker") -> bool:
         """Within their bounds: a poorer view of the liver cannot speak against a better one."""
         allowed_mm = np.hypot(self.pose.figures["mean_bound_mm"], other.pose.figures["mean_bound_mm"])
@@ -82,11 +73,9 @@ class Tracker:
     def shape_has_changed(self) -> bool:
         first_mm, usual_mm = self._misfits_mm or (0.0, 0.0)
         fits_worse = usual_mm > np.hypot(1.3 * first_mm, self._own.least_misfit_mm)
-        return bool(fits_worse or self._change_mm(self._last.coefficients) > self._own.stale_mm)
-
-    def _change_mm(self, coefficients: np.ndarray) -> float:
-        modes = self._registrar.prior.probe_modes[..., : len(coefficients)]
-        return mean_distance(modes @ (coefficients - self.reference.registered.coefficients), np.zeros(3))
+        change = self._last.coefficients - self.reference.registered.coefficients
+        moves = self._registrar.prior.probe_modes[..., : len(change)] @ change
+        return bool(fits_worse or mean_distance(moves, np.zeros(3)) > self._own.stale_mm)
 
     def _doubt(self, change: Change, settings: TrackingSettings) -> Verdict | None:
         """A fit that does not carry on from the last frame is a fresh claim, and needs more evidence."""
@@ -108,31 +97,31 @@ class Tracker:
     def _trust(self, change: Change, frame: Frame) -> Verdict | None:
         """Unless a cover explains it better than a deformation, or its bounds are too wide."""
         own, sight, estimate = self._own, change.sight, self.reference.estimate(change.fit)
-        covariance = own.uncertainty**2 * estimate.covariance + np.outer(self._lag, self._lag) + self._inherited
+        covariance = own.uncertainty**2 * estimate.covariance + np.outer(self._lag, self._lag)
         if cover := self.reference.as_cover(change):
             margin = cover.log_evidence - change.fit.log_evidence
-            self.if_covered = self.reference.estimate(cover) if margin > -own.temper else None
+            self.may_be_covered = margin > -own.temper
             if margin > 0 and (cover.cover_mm or 0) > own.least_cover_mm:
                 return refusal(Reason.COVERED)
             step = estimate.step_to(self.reference.estimate(cover))
             covariance += own.per_cover * expit(margin / own.temper) * np.outer(step, step)
         # What is hidden may have deformed unseen, so the bounds grow as if fewer points had been registered.
         covariance += self._registered.covariance * max(own.visible_without_penalty / sight.visible_share, 1)
+        covariance[3:6, 3:6] += (own.per_misfit * change.misfit_mm) ** 2 * np.eye(3)
         figures = {key: float(getattr(sight, key)) for key in ("visible_share", "see_through_share", "noise_mm")}
-        estimate = replace(estimate.stepped(self._lag), covariance=covariance).widened(
-            own.per_misfit * change.misfit_mm
-        )
-        pose = self._pose(frame.stamp_ns, estimate, misfit_mm=change.misfit_mm, **figures)
-        if doubt := self._registrar.too_wide(pose.figures["mean_bound_mm"], pose.bounds_mm.max(initial=0)):
+        estimate = replace(estimate.stepped(self._lag), covariance=covariance)
+        pose = self._pose(frame, estimate, misfit_mm=change.misfit_mm, **figures)
+        bounds_mm = pose.figures["mean_bound_mm"], pose.bounds_mm.max(initial=0)
+        if doubt := too_wide(self._registrar.calibration, bounds_mm, self._registrar.options.max_error_bound_mm):
             return doubt
         first_mm, usual_mm = self._misfits_mm or (change.misfit_mm, change.misfit_mm)
         self._last, self.pose = change.fit, pose
         self._misfits_mm = [first_mm, usual_mm + 0.3 * (change.misfit_mm - usual_mm)]
         return None
 
-    def _pose(self, stamp_ns: int, estimate: Estimate, **figures: float) -> Pose:
+    def _pose(self, frame: Frame, estimate: Estimate, **figures: float) -> Pose:
         points = np.vstack([self._registrar.prior.probes[:_PROBES], self._registrar.bundle.anatomy.landmarks.points])
         probes, targets = np.split(estimate.move(points), [_PROBES])
         bounds = np.split(estimate.error_bound_mm(points), [_PROBES])
         T, figures["mean_bound_mm"] = estimate.T_scan_preop, float(bounds[0].mean())
-        return Pose(stamp_ns, T, estimate.pose_covariance, targets, bounds[1], estimate, probes, figures)
+        return Pose(frame.stamp_ns, T, estimate.pose_covariance, targets, bounds[1], estimate, probes, figures)

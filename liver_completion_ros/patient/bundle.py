@@ -35,12 +35,7 @@ class Bundle:
     prior: dict[str, np.ndarray]  # the deformation modes
     calibration: dict[str, Any]  # the verdict's threshold, the bounds' scale, and the settings that they hold for
     validation: dict[str, Any]  # how it did on held-out simulations
-    version: int = FORMAT_VERSION
-
-    @property
-    def needs_upgrade(self) -> bool:
-        """Format 1 holds the same, but its calibration is for another verdict."""
-        return self.version < FORMAT_VERSION
+    version: int = FORMAT_VERSION  # Format 1 holds the same, but its calibration is for another verdict.
 
     @cached_property
     def id(self) -> str:

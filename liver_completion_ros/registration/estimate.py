@@ -70,12 +70,6 @@ class Estimate:
         step = self.step_to(rigid) if np.linalg.det(self.T_scan_preop) > 0 else np.zeros(1)  # A mirror is refused.
         return replace(rigid, covariance=self.covariance + np.outer(step, step))
 
-    def widened(self, shift_mm: float) -> Estimate:
-        """By a standard deviation along each axis."""
-        covariance = self.covariance.copy()
-        covariance[3:6, 3:6] += shift_mm**2 * np.eye(3)
-        return replace(self, covariance=covariance)
-
     def step_to(self, other: Estimate) -> np.ndarray:
         """The turn, shift and change of coefficients that lead from this estimate to `other`."""
         T = invert(self.T_scan_preop) @ other.T_scan_preop

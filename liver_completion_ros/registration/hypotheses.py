@@ -55,12 +55,9 @@ class Hypotheses:
         near, distant = (list(compress(fits, same_hand & each)) for each in (is_near, ~is_near))
         return near, distant, list(compress(fits, ~same_hand))
 
-    def margins(self, fits: list[Fit]) -> tuple[float, float]:
+    def margins(self, fits: list[Fit]) -> list[float]:
         """Of the first over the best that is far from it, and over the best of the other hand."""
-        elsewhere, other_hand = (
-            fits[0].log_evidence - kind[0].log_evidence if kind else _UNRIVALLED for kind in self.kinds(fits)[1:]
-        )
-        return elsewhere, other_hand
+        return [fits[0].log_evidence - kind[0].log_evidence if kind else _UNRIVALLED for kind in self.kinds(fits)[1:]]
 
     def _contenders(self, fits: list[Fit], level: Level) -> list[Fit]:
         """The best of each kind stays in however far behind it is, since the verdict needs to know how far."""

@@ -14,8 +14,8 @@ from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.registration.correspondences import build_model, match
 from liver_completion_ros.registration.dents import Dent, find_dent
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.estimator import BLOTCH, BROAD, FINE, Estimator, Fit, Hypothesis
-from liver_completion_ros.registration.gauss_newton import SMOOTH, Anchor
+from liver_completion_ros.registration.estimator import BROAD, FINE, Estimator, Fit, Hypothesis
+from liver_completion_ros.registration.gauss_newton import Anchor
 from liver_completion_ros.registration.hypotheses import Hypotheses
 from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
@@ -25,7 +25,7 @@ from liver_completion_ros.registration.search.goicp import GoIcpResult, go_icp, 
 from liver_completion_ros.registration.search.pygoicp import PyGoIcp
 from liver_completion_ros.registration.settings import Calibration, RegistrationOptions, usable_calibration
 from liver_completion_ros.registration.threads import in_parallel
-from liver_completion_ros.registration.verdict import Evidence, Reason, Verdict, judge, too_wide
+from liver_completion_ros.registration.verdict import Evidence, Reason, Verdict, judge
 from liver_completion_ros.segmentation.candidates import Segments, explained_points
 
 UNSEEDED_POINTS = 150
@@ -165,8 +165,6 @@ class Registrar:
         T, probes = invert(estimate.T_scan_preop), self.prior.probes
         fits = [replace(fit, T_preop_scan=T, coefficients=estimate.coefficients) for fit in fits]
         rivals = compete(estimators, fits, self.settings)
-        others = [Rival(fit, best.log_evidence - fit.log_evidence) for fit in near[1:]]
-        estimate = self._widened(estimate, [*others, rivals.rescaled, rivals.covered], fits)
 
         off_mm = usual.usual_off_network_mm
         if anchor:
@@ -176,9 +174,7 @@ class Registrar:
             visible_share=self._visible_share(fits[0]),
             # Where nothing is seen behind the liver, a mask may have taken the proof away.
             see_through_share=through if len(subsamples[0].rays.places) else max(through, usual.usual_see_through),
-            spread_mm=estimate.error_bound_mm(probes).mean(),
             deformation=np.sqrt(fits[0].scales[BROAD] * fits[0].scales[FINE]),
-            camera_mm=np.hypot(fits[0].scales[SMOOTH], fits[0].scales[BLOTCH]),
             off_network_mm=off_mm,
             is_mirrored=float(best.is_mirrored),
             scale=1 + rivals.rescaled.fit.coefficients[0],
@@ -189,9 +185,8 @@ class Registrar:
             over_another_liver=rivals.reshaped.margin,
             over_any_surface=rivals.over_any_surface,
         )
-        deformed_mm = mean_distance(estimate.warp.move(probes), probes)
-        estimate = estimate.widened(self.settings.bounds.per_deformation * deformed_mm / np.sqrt(3))
-        return replace(estimate, covariance=self.calibration.bound_scale**2 * estimate.covariance), evidence
+        others = [Rival(fit, best.log_evidence - fit.log_evidence) for fit in near[1:]]
+        return self._widened(estimate, [*others, rivals.rescaled, rivals.covered], fits), evidence
 
     def _mean(self, fits: list[Fit], dent: Dent | None) -> Estimate:
         first = fits[0].as_estimate(self.prior)
@@ -205,9 +200,6 @@ class Registrar:
         targets = self.bundle.anatomy.landmarks.points if targets is None else targets
         bounds_mm = estimate.error_bound_mm(self.prior.probes).mean(), estimate.error_bound_mm(targets).max(initial=0)
         return judge(evidence, self.calibration, bounds_mm, self.options.max_error_bound_mm)
-
-    def too_wide(self, *bounds_mm: float) -> Verdict | None:
-        return too_wide(self.calibration, bounds_mm, self.options.max_error_bound_mm)
 
     def _anchor(self, fit: Fit, seed: np.ndarray | None) -> Anchor | None:
         """The network knows from a scan's border what its shape leaves open. If it disagrees, it counts less."""
@@ -233,9 +225,10 @@ class Registrar:
         for fit, margin in alternatives:
             step = estimate.step_to(fit.as_estimate(self.prior))
             covariance += expit(-margin / bounds.temper) * np.outer(step, step)
-        residual_mm = np.mean([fit.residual_mm for fit in fits])
-        shift_mm = np.hypot(bounds.model_error_mm, bounds.per_residual * residual_mm)
-        return replace(estimate, covariance=covariance).widened(shift_mm)
+        left_mm = bounds.per_residual * np.mean([fit.residual_mm for fit in fits])
+        bent_mm = bounds.per_deformation * mean_distance(estimate.warp.move(self.prior.probes), self.prior.probes)
+        covariance[3:6, 3:6] += (bounds.model_error_mm**2 + left_mm**2 + bent_mm**2 / 3) * np.eye(3)
+        return replace(estimate, covariance=self.calibration.bound_scale**2 * covariance)
 
     def _visible_share(self, fit: Fit) -> float:
         hubs = self.model.vertices[self.model.hubs]

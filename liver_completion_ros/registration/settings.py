@@ -159,14 +159,15 @@ class VerdictSettings(NamedTuple):
     covered_odds: float = 3.0
     scale_odds: tuple[float, float] = (1.0, -0.5)  # against smaller, and larger: a fit finds every scan about 2% small
     # Of `Evidence.score`, by logistic regression on simulated scans of four livers and of other people's.
-    weights: tuple[float, ...] = (7.3, 0.04, 1.17, 2.37, -1.08, -3.23, -4.18, -2.68, -42.5)
+    weights: tuple[float, ...] = (-3.6, 0.21, 1.34, 2.5, -1.63, -2.3, -45.0)
+    free_deformation: float = 1.3  # More counts against the scan, for any liver can be bent to fit.
     see_through: tuple[float, float] = (0.02, 0.12)  # the range in which that share counts
     # What is assumed where the frame shows nothing behind the liver, and where the network has no say.
     usual_see_through: float = 0.035
     usual_off_network_mm: float = 6.0
     disguise: float = 4.0  # how far under the threshold a scan may score, and be named mirrored, scaled or covered
     negatives_passed: float = 0.01  # by a bundle's threshold, unless that would be under the lowest
-    lowest_threshold: float = 0.6  # which one in 200 simulated scans of other people's livers passed
+    lowest_threshold: float = 1.1
 
 
 class BoundSettings(NamedTuple):
@@ -231,7 +232,7 @@ class Calibration(NamedTuple):
 def usable_calibration(bundle: Bundle, allow_unvalidated: bool) -> Calibration:
     """Every way to a pose passes here."""
     try:
-        calibration = from_json({} if bundle.needs_upgrade else bundle.calibration, Calibration())
+        calibration = from_json(bundle.calibration, Calibration())
     except KeyError:
         raise InputError(
             "the bundle is from an earlier version: run `liver-completion upgrade OLD --out NEW`"

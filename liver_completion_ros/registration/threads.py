@@ -4,9 +4,9 @@ A plain thread pool over `nogil` kernels, because numba's own `parallel=True` ma
 it at once, as they do in the nodes. `NUMBA_NUM_THREADS` sets the count; the default is the cores that we may use.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import TypeVar
 
@@ -50,14 +50,3 @@ def one_blas_thread() -> AbstractContextManager:
 
 
 _libraries = cache(ThreadpoolController)  # looking for them takes milliseconds
-
-
-@contextmanager
-def thread_count(count: int) -> Iterator[None]:
-    """For the whole process, so only for measuring."""
-    global THREADS
-    before, THREADS = THREADS, count
-    try:
-        yield
-    finally:
-        THREADS = before

@@ -33,8 +33,7 @@ class Reason(str, Enum):
     FROZEN = "frozen"
     INACTIVE = "inactive"
 
-    def __str__(self) -> str:
-        return self.value
+    __str__ = str.__str__
 
 
 class Evidence(NamedTuple):
@@ -42,9 +41,7 @@ class Evidence(NamedTuple):
 
     visible_share: float  # of the liver's surface
     see_through_share: float  # of what should be in view, anywhere in the frame
-    spread_mm: float  # the mean error bound, before calibration
     deformation: float  # that the fit needs, in units of the simulations' usual size
-    camera_mm: float  # the smooth errors and blotches that it needs
     off_network_mm: float  # from the network's own pose, which knows what a scan of this liver looks like
     is_mirrored: float  # 1 if the liver fits best as a mirror image; the margins are then that image's
     scale: float  # of the scan, if that is left free
@@ -56,11 +53,11 @@ class Evidence(NamedTuple):
     over_any_surface: float
 
     def score(self, calibration: Calibration) -> float:
-        """The log odds that this is the patient's liver. Any liver fits with enough freedom, so its use counts."""
+        """The log odds that this is the patient's liver."""
         settings, off_mm = calibration.settings.verdict, calibration.network_trust * self.off_network_mm
         alone = np.log1p(np.clip(min(self.over_elsewhere, self.over_other_hand), 0, 300) / 10)
         margins = [self.over_another_liver, np.arcsinh(self.over_any_surface / 15), alone]
-        doubts = np.log([min(off_mm, 30) + 2, self.spread_mm, self.deformation, self.camera_mm])
+        doubts = np.log([min(off_mm, 12) + 1, max(self.deformation / settings.free_deformation, 1)])
         through = np.clip(self.see_through_share, *settings.see_through) - settings.usual_see_through
         return float(np.dot(settings.weights, [1, *margins, *doubts, through]))
 

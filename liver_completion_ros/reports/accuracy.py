@@ -49,8 +49,8 @@ def as_json(results: dict[str, Any]) -> str:
 
 def as_text(results: dict[str, Any]) -> str:
     rows = results["rows"]
-    lines = [[row["name"], name, *_cells(measures)] for row in rows for name, measures in row["methods"].items()]
-    parts = [markdown_table(["row", "method", *_headings(_COLUMNS)], lines), _LEGEND]
+    lines = [([row["name"], name], measures) for row in rows for name, measures in row["methods"].items()]
+    parts = [_table(["row", "method"], lines), _LEGEND]
     shapes = [
         [row["name"], cell(scores["iou"], ".3f"), cell(scores["chamfer_mm2"]), cell(scores["f_score"], ".3f")]
         for row in rows
@@ -80,12 +80,11 @@ def write_report(results: dict[str, Any], out: Path) -> None:
         _figure(results["rows"]).savefig(file, format="png", dpi=90)
 
 
-def _headings(keys: Any) -> list[str]:
-    return [_COLUMNS[key][0] for key in keys]
-
-
-def _cells(measures: dict[str, Any], keys: Any = _COLUMNS) -> list[str]:
-    return [cell(measures[key], _COLUMNS[key][1]) for key in keys]
+def _table(starts: list[str], lines: list[tuple[list[str], dict[str, Any]]]) -> str:
+    """Each line is its first cells, and its measures."""
+    columns = {key: column for key, column in _COLUMNS.items() if lines and key in lines[0][1]}
+    cells = [[*start, *(cell(each[key], spec) for key, (_, spec) in columns.items())] for start, each in lines]
+    return markdown_table([*starts, *(heading for heading, _ in columns.values())], cells)
 
 
 def _banded(results: dict[str, Any], key: str, heading: str, spec: str) -> str:
@@ -94,10 +93,7 @@ def _banded(results: dict[str, Any], key: str, heading: str, spec: str) -> str:
 
     runs = [(row["name"], *each) for row in results["rows"] if row["is_liver"] for each in row["methods"].items()]
     bands = [([row, name, span(band)], band) for row, name, measures in runs for band in measures[key]]
-    keys = [each for each in _COLUMNS if bands and each in bands[0][1]]
-    lines = [[*start, *_cells(band, keys)] for start, band in bands]
-    table = markdown_table(["row", "method", heading, *_headings(keys)], lines)
-    return f"## By {heading}\n\n{table}" if bands else ""
+    return f"## By {heading}\n\n{_table(['row', 'method', heading], bands)}" if bands else ""
 
 
 def _figure(rows: list[dict[str, Any]]) -> Any:

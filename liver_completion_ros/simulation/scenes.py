@@ -156,11 +156,11 @@ class SyntheticScene:
             depths = self._high[2] - 1 - ndimage.gaussian_filter(heights, 1.0)
             edge = np.inf if share >= 1 else self._low[0] + share * (self._high[0] - self._low[0])
             points = np.dstack([self._grid[..., :2], depths])
-            self._drapes[gap_mm, share] = Scene(_sheet(points[self._grid[:, 0, 0] < edge]))
+            self._drapes[gap_mm, share] = Scene(sheet(points[self._grid[:, 0, 0] < edge]))
         return self._drapes[gap_mm, share]
 
 
-def _sheet(points: np.ndarray) -> Surface:
+def sheet(points: np.ndarray) -> Surface:
     """Triangles over a (rows, columns, 3) grid of points."""
     index = np.arange(points[..., 0].size).reshape(points.shape[:2])
     a, b, c, d = (corner.ravel() for corner in (index[:-1, :-1], index[1:, :-1], index[1:, 1:], index[:-1, 1:]))

@@ -4,10 +4,8 @@ The simulated camera and the listener run on the same cores as the nodes.
 """
 
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from subprocess import Popen
 
 import numpy as np
 import psutil
@@ -16,7 +14,7 @@ from visualization_msgs.msg import Marker, MarkerArray
 from liver_completion_ros.geometry.transforms import apply, invert, rigid
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.messages.clouds import cloud_bytes
-from liver_completion_ros.patient.bundle import Bundle, load_bundle
+from liver_completion_ros.patient.bundle import load_bundle
 from liver_completion_ros.registration.calibration import FAR_OFF_MM
 from liver_completion_ros.simulation.scenes import BREATH_S, Shot, SyntheticScene
 from liver_completion_ros.test_rig.camera import CAMERA_FRAME, Camera, Cloud
@@ -114,12 +112,7 @@ class _Trial:
 
     def __init__(self, rig: Rig, bundle_path: Path, stream: Stream, device: str) -> None:
         bundle = load_bundle(bundle_path)
-        self._render(bundle, stream)
         self._rig, self._rate_hz, self._probes = rig, stream.rate_hz, bundle.field.interior(50)
-        self._processes: Iterable[Popen] = rig.start_both(bundle_path, device=device, allow_unvalidated=True).values()
-        self._camera = Camera(rig).connected()
-
-    def _render(self, bundle: Bundle, stream: Stream) -> None:
         scene = SyntheticScene(bundle.anatomy, stream.width, stream.height, distance_mm=300.0)
         half = round(BREATH_S * stream.rate_hz / 2)
         breathing_in = [Cloud.of(scene.frame(k / stream.rate_hz, BREATHING_MM), stream.points) for k in range(half + 1)]
@@ -127,6 +120,8 @@ class _Trial:
         self.still = [Cloud.of(scene.frame(), stream.points) for _ in range(10)]
         self.back = [Cloud.of(_turned(scene.frame()), stream.points) for _ in range(2)]
         self.absent = [Cloud.of(scene.frame(liver=False))]
+        self._processes = rig.start_both(bundle_path, device=device, allow_unvalidated=True).values()
+        self._camera = Camera(rig).connected()
 
     def play(self, views: list[Cloud], seconds: float) -> list[int]:
         return self._camera.play(views, self._rate_hz, seconds)

@@ -44,9 +44,7 @@ class Camera:
         reliability = ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
         self.publisher = rig.node.create_publisher(PointCloud2, topic, QoSProfile(depth=2, reliability=reliability))
         self.sent: dict[int, Sent] = {}  # by stamp
-        self._stopping = threading.Event()
-        self._stream: threading.Thread | None = None
-        rig.cleanup.callback(self.stop)
+        self.stopping = threading.Event()  # ends `play`
 
     def connected(self) -> Camera:
         wait_for(self.publisher.get_subscription_count)
@@ -67,19 +65,6 @@ class Camera:
         started_s, stamps = time.monotonic(), []
         while (frame := int((time.monotonic() - started_s) * rate_hz)) < seconds * rate_hz:
             stamps.append(self.send(views[frame % len(views)]))
-            if self._stopping.wait(started_s + (frame + 1.001) / rate_hz - time.monotonic()):
+            if self.stopping.wait(started_s + (frame + 1.001) / rate_hz - time.monotonic()):
                 break
         return stamps
-
-    def stream(self, views: Sequence[Cloud], rate_hz: float = 10.0) -> None:
-        """Play in the background, in place of what was playing."""
-        self.stop()
-        self._stream = threading.Thread(target=self.play, args=(views, rate_hz, np.inf))
-        self._stream.start()
-
-    def stop(self) -> None:
-        if self._stream is not None:
-            self._stopping.set()
-            self._stream.join()
-            self._stopping.clear()
-            self._stream = None

@@ -134,13 +134,6 @@ class Rig:
         status = self._diagnostics.get(name, DiagnosticStatus())
         return read_values(status) | {"message": status.message}
 
-    def call(self, service_type: Any, name: str, **request: object) -> Any:
-        client = self.node.create_client(service_type, name)
-        wait_for(client.service_is_ready)
-        reply = client.call_async(service_type.Request(**request))
-        wait_for(reply.done)
-        return reply.result()
-
     def _listen(self) -> None:
         executor = SingleThreadedExecutor(context=self._context)
         executor.add_node(self.node)

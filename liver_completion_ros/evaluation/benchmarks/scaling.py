@@ -18,6 +18,7 @@ from liver_completion_ros.io.models import load_anatomy
 from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.live.memory import release_free_pages
 from liver_completion_ros.processes import end_with
+from liver_completion_ros.simulation.scenes import sheet
 
 # Ten times these is what the largest of users' files hold: 2 million triangles, and 512 x 512 x 1000 voxels.
 USUAL_SIZES = {"triangles": 200_000, "voxels": 512 * 512 * 100, "points": 640 * 480}
@@ -82,9 +83,7 @@ def _ellipsoid(triangles: int) -> Surface:
     count = round(np.sqrt(triangles / 2)) + 1
     down, around = np.meshgrid(np.linspace(0, np.pi, count), np.linspace(0, 2 * np.pi, count), indexing="ij")
     vertices = np.stack([np.sin(down) * np.cos(around), np.sin(down) * np.sin(around), np.cos(down)], axis=-1)
-    corners = np.arange(count**2).reshape(count, count)[:-1, :-1].reshape(-1, 1)
-    faces = corners + np.array([0, count, count + 1, 0, count + 1, 1])
-    return Surface(vertices.reshape(-1, 3) * _RADII_MM, faces.reshape(-1, 3))
+    return sheet(vertices * _RADII_MM)
 
 
 def _write_segmentation(voxels: int, path: Path) -> None:

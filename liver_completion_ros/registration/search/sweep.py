@@ -18,11 +18,9 @@ class Sweep:
 
     def __init__(self, model: Model, field: DistanceField, anterior: np.ndarray) -> None:
         self._field, hubs = field, model.hubs[:_ANCHORS]
-        spins = Rotation.from_rotvec(np.outer(np.arange(_SPINS) * 2 * np.pi / _SPINS, [0, 0, 1])).as_matrix()
-        turns = np.array([rigid(spin * side, np.zeros(3)) for spin in spins for side in ([1, 1, 1], [1, -1, -1])])
         hubs = hubs[np.argsort(-model.normals[hubs] @ anterior)]
         anchors = np.array([rigid(frame_along(model.normals[hub]), model.vertices[hub]) for hub in hubs])
-        self._T_preop_anchor = (anchors[:, None] @ turns).reshape(-1, 4, 4)
+        self._T_preop_anchor = (anchors[:, None] @ turns(_SPINS)).reshape(-1, 4, 4)
 
     def __call__(self, points: np.ndarray, count: int, share: float = 1.0) -> np.ndarray:
         """The best distinct poses `T_preop_scan` of evenly ordered points, on the foremost `share` of the liver."""
@@ -35,6 +33,12 @@ class Sweep:
             poses = poses[np.argsort(rms)[:kept]]
         placed = np.einsum("kij,nj->kni", poses[:, :3, :3], points[:8]) + poses[:, None, :3, 3]
         return poses[distinct(placed, 10.0, count)]
+
+
+def turns(count: int) -> np.ndarray:
+    """So many headings about z, each with either side up."""
+    spins = Rotation.from_rotvec(np.outer(np.arange(count) * 2 * np.pi / count, [0, 0, 1])).as_matrix()
+    return np.array([rigid(spin * side, np.zeros(3)) for spin in spins for side in ([1, 1, 1], [1, -1, -1])])
 
 
 def distinct(placements: np.ndarray, apart_mm: float, count: int) -> list[int]:
