@@ -6,6 +6,7 @@ import pytest
 from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 
+from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion, condense, spread_evenly
 from liver_completion_ros.geometry.range_image import View
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid, unit
@@ -299,8 +300,8 @@ def test_a_wrong_completion_cannot_move_the_pose(pipeline, front, demo_body):
         ({"over_any_surface": -5.0}, "not_a_liver"),
         ({"over_another_liver": -90.0}, "another_liver"),
         ({"over_another_liver": -90.0, "is_mirrored": 1.0, "over_rescaled": -50.0}, "another_liver"),
-        ({"over_another_liver": -25.0, "deformation": 2.7, "see_through_share": 0.2}, "another_liver"),
-        ({"over_another_liver": -25.0}, "ok"),
+        ({"over_another_liver": -10.0, "deformation": 2.7, "see_through_share": 0.2}, "another_liver"),
+        ({"over_another_liver": -10.0}, "ok"),
         ({"over_elsewhere": 2.0}, "ambiguous"),
         ({"over_other_hand": 2.0, "is_mirrored": 1.0}, "ambiguous"),
         ({"is_mirrored": 1.0}, "mirrored"),
@@ -343,6 +344,13 @@ def test_the_settings_come_back_from_a_bundle_as_they_were(pipeline):
     calibration = Calibration(3.5, 1.2)
     assert repr(from_json(json.loads(json.dumps(to_json(calibration))), Calibration())) == repr(calibration)
     assert pipeline.registrar.settings == calibration.settings, "the demo bundle was calibrated with other settings"
+
+
+def test_a_bundle_that_lacks_one_of_todays_settings_asks_for_an_upgrade(demo_bundle):
+    calibration = to_json(Calibration())
+    del calibration["settings"]["bounds"]["temper"]
+    with pytest.raises(InputError, match="upgrade"):
+        Registrar(replace(demo_bundle, calibration=calibration))
 
 
 def test_the_evidence_of_a_linear_gaussian_problem_is_its_density():

@@ -183,6 +183,22 @@ def test_a_cover_gives_no_wrong_pose_however_it_came(demo_bundle, rig, scene, ti
     assert kind == "fat" or pose is None
 
 
+def test_a_search_must_rule_a_cover_out_to_overrule_a_tracker_that_sees_one(rig, scene, tissue):
+    T = rig.lock_on(scene)
+    for thickness_mm in np.linspace(0.5, 4, 8):
+        pose = rig.show(scene.frame(surface=covered(tissue, thickness_mm)).xyz_m)
+    assert pose is None and rig.status.code == "covered"
+    assert rig.search(shifted(T, 0, 0, -4), replace(ACCEPTED, leads=ACCEPTED.leads | {Reason.COVERED: 4.0})) is None
+    assert rig.status.code == "covered" and rig.search(shifted(T, 0, 0, -4)) is not None
+
+
+def test_a_first_search_that_only_just_passes_needs_another(rig, scene):
+    shot, barely = scene.frame(), Verdict(Reason.OK, leads={Reason.ANOTHER_LIVER: 0.7})
+    rig.show(shot.xyz_m)
+    assert rig.search(shot.T_camera_preop, barely) is None and rig.status.code == "unconfirmed"
+    assert rig.search(shot.T_camera_preop, barely) is not None
+
+
 def test_a_camera_that_approaches_fast_loses_no_frame(rig, scene):
     rig.lock_on(scene)
     for step in range(1, 9):
