@@ -29,7 +29,7 @@ from liver_completion_ros.simulation.views import paper_view, smooth_noise
 NOTHING = Completion(np.empty((0, 3)), np.empty((0, 3)))
 BOUND_MM = 8.0
 VARIANCES = np.array([9.0, 4.0, 1.0]) / 14 * (BOUND_MM / BOUND_PER_RMS) ** 2
-ACCEPTED = Verdict(Reason.OK, leads={Reason.ANOTHER_LIVER: 20.0, Reason.COVERED: 8.0})
+ACCEPTED = Verdict(Reason.OK, leads={Reason.ANOTHER_LIVER: 20.0, Reason.COVERED: 15.0})
 
 
 @pytest.fixture(autouse=True)
@@ -188,7 +188,7 @@ def test_a_search_must_rule_a_cover_out_to_overrule_a_tracker_that_sees_one(rig,
     for thickness_mm in np.linspace(0.5, 4, 8):
         pose = rig.show(scene.frame(surface=covered(tissue, thickness_mm)).xyz_m)
     assert pose is None and rig.status.code == "covered"
-    assert rig.search(shifted(T, 0, 0, -4), replace(ACCEPTED, leads=ACCEPTED.leads | {Reason.COVERED: 4.0})) is None
+    assert rig.search(shifted(T, 0, 0, -4), replace(ACCEPTED, leads=ACCEPTED.leads | {Reason.COVERED: 8.0})) is None
     assert rig.status.code == "covered" and rig.search(shifted(T, 0, 0, -4)) is not None
 
 
@@ -324,7 +324,7 @@ def test_the_covariance_turns_with_the_liver(rig, scene):
     for degrees in range(3, 91, 3):
         turn = Rotation.from_euler("z", degrees, degrees=True).as_matrix()
         pose = rig.show(scene.frame().segmented() @ turn.T)
-    np.testing.assert_allclose(pose.covariance[:3, :3], turn @ before @ turn.T, atol=0.5)
+    np.testing.assert_allclose(pose.covariance[:3, :3], turn @ before @ turn.T, atol=0.1 * before.max())
 
 
 def test_a_pose_whose_bound_outgrows_the_limit_is_withheld(rig, scene):

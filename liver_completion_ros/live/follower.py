@@ -17,14 +17,14 @@ from liver_completion_ros.live.search import Search
 from liver_completion_ros.live.settings import TrackingSettings
 from liver_completion_ros.live.tracker import Pose, Tracker
 from liver_completion_ros.registration.registrar import Registrar
-from liver_completion_ros.registration.verdict import Reason, Verdict, refusal
+from liver_completion_ros.registration.verdict import Reason, Verdict
 
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
 LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
 # Of a minute's searches one would pass by chance. So their leads over each rival are added up, in nats, and a pose
 # needs every sum above zero. A refusal counts only so much, and a sum keeps within limits, so that it can recover.
-FIRST_CONFIDENCE, MOST_AGAINST, MOST_CONFIDENCE = -1.1, 6.0, 12.0
+FIRST_CONFIDENCE, MOST_AGAINST, MOST_CONFIDENCE, SUSPICION = -1.1, 6.0, 12.0, 7.0
 
 
 class State(str, Enum):
@@ -65,7 +65,7 @@ class Follower:
         self._alive_s = self._searched_s = -np.inf
         self._doubt: Verdict | None = Verdict(Reason.NO_DATA, "waiting for the first cloud")
         self._refusal: Verdict | None = None  # of the last search
-        self._confidence, self._has_tracked = {Reason.ANOTHER_LIVER: FIRST_CONFIDENCE}, False
+        self._confidence, self._bareness, self._has_tracked = {Reason.ANOTHER_LIVER: FIRST_CONFIDENCE}, 0.0, False
         self._thawed = ""  # why a freeze ended that nobody released; said until the next request
         self._silent = self._replace = False
 
@@ -112,7 +112,7 @@ class Follower:
         had_pose = self._frozen is not None or not self._doubt
         self._weigh(search.verdict)
         if search.tracker is not None and not self._refusal:
-            self._consider(search.tracker, search.frame, search.verdict)
+            self._consider(search.tracker, search.frame)
         if had_pose or self._doubt:
             return None
         self._alive_s, self._silent = now_s, False
@@ -188,19 +188,24 @@ class Follower:
             for rival, lead in verdict.leads.items():
                 total = self._confidence.get(rival, 0.0) + max(lead, -MOST_AGAINST)
                 self._confidence[rival] = float(np.clip(total, -MOST_CONFIDENCE, MOST_CONFIDENCE))
+        # A tracker that suspects a cover knows the surface as it was. Only what searches lead by beyond that counts.
+        beyond = verdict.leads.get(Reason.COVERED, SUSPICION) - SUSPICION
+        is_suspect = self._tracker and self._tracker.may_be_covered
+        self._bareness = max(self._bareness + beyond, -MOST_AGAINST) if is_suspect else 0.0
         self._refusal = None if is_accepted else verdict
         if min(self._confidence.values()) <= 0:
             self._refusal = self._refusal or Verdict(Reason.UNCONFIRMED, "it only just passes, and needs another")
             if tracked:
                 self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
 
-    def _consider(self, found: Tracker, frame: Frame, verdict: Verdict) -> None:
+    def _consider(self, found: Tracker, frame: Frame) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
         known = None if self._replace else self._tracker
+        may_be_covered = known and known.may_be_covered and known.agrees_with(found, 2)
         if frame is not self._frames[-1] and (doubt := found.follow(self._frames[-1], self.settings)):
             self._refusal = Verdict(doubt.code, f"the scene changed during the search: {doubt.reason}")
-        elif known and known.may_be_covered and verdict.leads[Reason.COVERED] <= MOST_AGAINST:
-            self._refusal = refusal(Reason.COVERED)  # The tracker knows the surface as it was, and the search does not.
+        elif may_be_covered and self._bareness <= MOST_AGAINST:
+            self._refusal = Verdict(Reason.COVERED, "the surface has risen; if nothing covers it, call liver/register")
         elif known is None or self._doubt:
             self._adopt(found, None)
         elif known.agrees_with(found):

@@ -21,6 +21,6 @@ class Search:
     def run(self) -> "Search":
         found = register_frame(self.registrar, self.frame.segments, self.completion)
         if found.estimate is not None:
-            self.tracker = Tracker(self.registrar, found, self.frame)
+            self.tracker = Tracker(self.registrar, found.estimate, found.liver_points, found.has_camera, self.frame)
         self.verdict = found.verdict
         return self

@@ -10,7 +10,7 @@ from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.reference_surface import Change, ReferenceSurface
 from liver_completion_ros.live.settings import TrackingSettings
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.registrar import Registrar, Registration
+from liver_completion_ros.registration.registrar import Registrar
 from liver_completion_ros.registration.verdict import Reason, Verdict, refusal, too_wide
 
 _PROBES = 32
@@ -34,19 +34,17 @@ class Pose:
 class Tracker:
     """`pose` is that of the last frame that was trusted."""
 
-    def __init__(self, registrar: Registrar, found: Registration, frame: Frame) -> None:
-        estimate = found.estimate
-        assert estimate is not None
+    def __init__(self, registrar: Registrar, estimate: Estimate, liver: np.ndarray, has_camera: bool, frame: Frame):
         self._registrar, self._own, self._registered = registrar, registrar.settings.tracking, estimate
-        self.reference = ReferenceSurface(registrar, estimate, found.liver_points, found.has_camera, frame)
+        self.reference = ReferenceSurface(registrar, estimate, liver, has_camera, frame)
         self.pose = self._pose(frame, estimate, visible_share=1.0, see_through_share=0.0, misfit_mm=0.0, noise_mm=0.0)
         self._last, self._lag, self._is_unbroken = self.reference.registered, np.zeros(len(estimate.covariance)), True
-        self.may_be_covered = False  # in the newest frame
+        self.may_be_covered = False  # when the surface was last seen
         self._misfits_mm: list[float] = []  # in the first frame after its own, and of late
 
     def follow(self, frame: Frame, settings: TrackingSettings) -> Verdict | None:
         """Moves on to this frame, or says why that is not safe."""
-        doubt, self.may_be_covered = None, False
+        doubt = None
         self._lag *= self._own.blend
         for wide in (False, True):
             change = self.reference.follow(frame, self._last, wide)
@@ -64,10 +62,10 @@ class Tracker:
         """Starts where that one is, and moves to its own estimate over the next frames."""
         self._lag, self.pose = self.pose.estimate.step_to(other.pose.estimate), other.pose
 
-    def agrees_with(self, other: "Tracker") -> bool:
-        """Within their bounds: a poorer view of the liver cannot speak against a better one."""
+    def agrees_with(self, other: "Tracker", times: float = 1.0) -> bool:
+        """Within so many times their bounds: a poorer view of the liver cannot speak against a better one."""
         allowed_mm = np.hypot(self.pose.figures["mean_bound_mm"], other.pose.figures["mean_bound_mm"])
-        return bool(mean_distance(self.pose.probes, other.pose.probes) <= allowed_mm)
+        return bool(mean_distance(self.pose.probes, other.pose.probes) <= times * allowed_mm)
 
     @property
     def shape_has_changed(self) -> bool:
@@ -98,6 +96,7 @@ class Tracker:
         """Unless a cover explains it better than a deformation, or its bounds are too wide."""
         own, sight, estimate = self._own, change.sight, self.reference.estimate(change.fit)
         covariance = own.uncertainty**2 * estimate.covariance + np.outer(self._lag, self._lag)
+        self.may_be_covered = False
         if cover := self.reference.as_cover(change):
             margin = cover.log_evidence - change.fit.log_evidence
             self.may_be_covered = margin > -own.temper

@@ -166,16 +166,14 @@ class Registrar:
         fits = [replace(fit, T_preop_scan=T, coefficients=estimate.coefficients) for fit in fits]
         rivals = compete(estimators, fits, self.settings)
 
-        off_mm = usual.usual_off_network_mm
-        if anchor:
-            off_mm = mean_distance(apply(anchor.T_preop_scan @ estimate.T_scan_preop, probes), probes)
+        off_mm = anchor and mean_distance(apply(anchor.T_preop_scan @ estimate.T_scan_preop, probes), probes)
         through = self.hypotheses.see_through_share(subsamples[0].view, fits[0], 768, estimate.dent)
         evidence = Evidence(
             visible_share=self._visible_share(fits[0]),
             # Where nothing is seen behind the liver, a mask may have taken the proof away.
             see_through_share=through if len(subsamples[0].rays.places) else max(through, usual.usual_see_through),
             deformation=np.sqrt(fits[0].scales[BROAD] * fits[0].scales[FINE]),
-            off_network_mm=off_mm,
+            off_network_mm=usual.usual_off_network_mm if off_mm is None else off_mm,
             is_mirrored=float(best.is_mirrored),
             scale=1 + rivals.rescaled.fit.coefficients[0],
             over_other_hand=over_other_hand,
