@@ -24,7 +24,8 @@ LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
 # Of a minute's searches one would pass by chance. So their leads over each rival are added up, in nats, and a pose
 # needs every sum above zero. A refusal counts only so much, and a sum keeps within limits, so that it can recover.
-FIRST_CONFIDENCE, MOST_AGAINST, MOST_CONFIDENCE, SUSPICION = -1.1, 6.0, 12.0, 7.0
+FIRST_CONFIDENCE, MOST_AGAINST, MOST_CONFIDENCE = -1.1, 6.0, 12.0
+SUSPICION = 7.0  # A tracker that suspects a cover knows the surface as it was. Only a search's lead beyond this counts.
 
 
 class State(str, Enum):
@@ -188,7 +189,6 @@ class Follower:
             for rival, lead in verdict.leads.items():
                 total = self._confidence.get(rival, 0.0) + max(lead, -MOST_AGAINST)
                 self._confidence[rival] = float(np.clip(total, -MOST_CONFIDENCE, MOST_CONFIDENCE))
-        # A tracker that suspects a cover knows the surface as it was. Only what searches lead by beyond that counts.
         beyond = verdict.leads.get(Reason.COVERED, SUSPICION) - SUSPICION
         is_suspect = self._tracker and self._tracker.may_be_covered
         self._bareness = max(self._bareness + beyond, -MOST_AGAINST) if is_suspect else 0.0
