@@ -84,14 +84,16 @@ def register_frame(
     too_few = Registration(refusal(Reason.NO_DATA, least=settings.verdict.least_points))
     try:
         with one_blas_thread():
-            if (found := _find_liver(registrar, segments, completion, seconds)) is None:
+            if (found := _find_liver(registrar, segments, completion, seed, seconds)) is None:
                 return too_few
             segments, group, explained, fits, search = found
             with _stage("observations", seconds):
+                if (first := registrar.observe(segments, group)) is None:
+                    return too_few
                 is_hopeless = explained < settings.levels.least_explained * group.sum()
-                subsamples = registrar.observe(segments, group, 1 if is_hopeless else settings.levels.subsamples)
-            if not subsamples:
-                return too_few
+                subsamples = registrar.subsamples(
+                    segments, group, first, 1 if is_hopeless else settings.levels.subsamples
+                )
             with _stage("estimate", seconds):
                 estimate, evidence = registrar.estimate(subsamples, fits, seed)
     except np.linalg.LinAlgError:
@@ -114,10 +116,10 @@ class _Found(NamedTuple):
 
 
 def _find_liver(
-    registrar: Registrar, segments: Segments, completion: Completion | None, seconds: dict[str, float]
+    registrar: Registrar, segments: Segments, completion: Completion | None, seed: np.ndarray | None, seconds: dict
 ) -> _Found | None:
     """The liver that explains the most of the frame. Only that is judged, for some part of any liver fits any other."""
-    best, search, seed = None, None, registrar.seed(completion)
+    best, search = None, None
     for group in _completed_first(segments, completion):
         if best and best.explained > min(group.sum(), 0.5 * best.group.sum()):
             continue
@@ -127,10 +129,10 @@ def _find_liver(
                     break
             with _stage("go-icp", seconds):
                 if search is None or seed is None:  # A completion is the same for every candidate.
-                    search = registrar.go_icp(observations[0].points, completion)
+                    search = registrar.go_icp(observations.points, completion, seed)
             with _stage("hypotheses", seconds):
                 proposals = [T for T in (seed, search.T_preop_scan if search else None) if T is not None]
-                fits = registrar.hypotheses.search(observations[0], proposals)
+                fits = registrar.hypotheses.search(observations, proposals)
                 found = _Found(*registrar.on_liver(segments, group, fits), fits, search)
             is_settled, group = (found.group & group).sum() > 0.85 * (found.group | group).sum(), found.group
             if is_settled or (best and found.explained < best.explained / 4):

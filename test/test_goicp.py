@@ -1,6 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -168,7 +167,7 @@ def test_a_budget_repeats_whatever_the_threads_and_callers(field):
     scan = apply(random_rigid(rng), surface_points(60, rng) + rng.normal(0, 3, (60, 3)))
     results = []
     for thread_count in (1, 5):
-        with patch.object(threads, "THREADS", thread_count), ThreadPoolExecutor(2) as callers:
+        with threads.limited_to(thread_count), ThreadPoolExecutor(2) as callers:
             results += callers.map(lambda _: go_icp(scan, field, budget=8_000_000), range(2))
     assert len({(result.T_preop_scan.tobytes(), result.lower_bound_mm, result.work) for result in results}) == 1
 

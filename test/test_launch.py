@@ -24,6 +24,7 @@ from geometry_msgs.msg import TransformStamped
 from launch.actions import GroupAction, IncludeLaunchDescription
 from rcl_interfaces.srv import GetParameters
 from rclpy.time import Time
+from ros_helpers import call
 from sensor_msgs.msg import PointCloud2
 from sensor_msgs_py import point_cloud2
 from std_msgs.msg import Header
@@ -176,9 +177,7 @@ class TestRunning(unittest.TestCase):
         (folder / "my.yaml").write_text("".join(f"{section}:\n  {values}\n" for section in sections))
         arguments = "params_file:=my.yaml", "allow_unvalidated:=false", "namespace:=own", "nodes:=registration"
         self.rig.wait_until_active("/own/registration_node", self.launch(folder, *arguments))
-        client = self.rig.node.create_client(GetParameters, "/own/registration_node/get_parameters")
-        wait_for(client.service_is_ready)
-        found = client.call(GetParameters.Request(names=names)).values
+        found = call(self.rig, GetParameters, "/own/registration_node/get_parameters", names=names).values
         assert (found[0].string_value, found[1].bool_value, found[2].string_value) == (
             str(demo_bundle_path()),
             False,

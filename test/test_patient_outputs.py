@@ -86,7 +86,7 @@ def test_inspect_says_that_a_bundle_failed_its_validation(tmp_path, bundle):
     save_bundle(bundle, tmp_path / "a.bundle")
     text = run_inspect(tmp_path / "a.bundle", "--picture", tmp_path / "a.png", "--report", tmp_path / "a.html")
     assert f"{bundle.id}, preset smoke, seed 7; validation FAILED" in text
-    assert "closed a hole" in text
+    assert "closed a hole" in text and "liver-completion upgrade" in text  # It has no calibration.
     assert bundle.id in (tmp_path / "a.html").read_text()
 
 

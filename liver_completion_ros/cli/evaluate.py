@@ -12,7 +12,7 @@ SIMULATED_CASES, MEASURED_CASES = 60, 20
 _OWN, _STUDY = "Your own scans", "The paper's experiments, and the ablation"
 
 
-def _own(text: str, panel: str = _OWN, **more: Any) -> Any:
+def _option(text: str, panel: str = _OWN, **more: Any) -> Any:
     return typer.Option(help=text, rich_help_panel=panel, **more)
 
 
@@ -37,25 +37,27 @@ def evaluate(
     baselines: Annotated[bool, typer.Option(help="Also run many-start ICP, and FPFH + RANSAC + ICP.")] = True,
     shapes: Annotated[bool, typer.Option(help="Score the completed surface, where the true one is known.")] = True,
     hide_viewpoint: Annotated[bool, typer.Option("--hide-viewpoint", help="Keep it from every method.")] = False,
-    scan: Annotated[list[Path] | None, _own("A scan of the deformed liver.")] = None,
-    fiducials: Annotated[Path | None, _own("The fiducials in the pre-operative frame.")] = None,
-    measured: Annotated[Path | None, _own("The same fiducials, measured in the scans' frame.")] = None,
-    piece: Annotated[list[float] | None, _own("Cut pieces with this % of the liver's surface from each scan.")] = None,
-    surface: Annotated[Path | None, _own("The whole deformed liver, a closed mesh in the scans' frame.")] = None,
+    scan: Annotated[list[Path] | None, _option("A scan of the deformed liver.")] = None,
+    fiducials: Annotated[Path | None, _option("The fiducials in the pre-operative frame.")] = None,
+    measured: Annotated[Path | None, _option("The same fiducials, measured in the scans' frame.")] = None,
+    piece: Annotated[
+        list[float] | None, _option("Cut pieces with this % of the liver's surface from each scan.")
+    ] = None,
+    surface: Annotated[Path | None, _option("The whole deformed liver, a closed mesh in the scans' frame.")] = None,
     paper_views: Annotated[
         bool, typer.Option("--paper-views", help="Cut the paper's views from --surface.", rich_help_panel=_OWN)
     ] = False,
-    not_liver: Annotated[list[Path] | None, _own("A scan of something else, to cut hand-sized pieces from.")] = None,
+    not_liver: Annotated[list[Path] | None, _option("A scan of something else, to cut hand-sized pieces from.")] = None,
     viewpoint: Annotated[
-        tuple[float, float, float] | None, _own("The camera's position in the scans' frame.", metavar="X Y Z")
+        tuple[float, float, float] | None, _option("The camera's position in the scans' frame.", metavar="X Y Z")
     ] = None,
-    units: Annotated[str | None, _own("Of the scans, the surface and the viewpoint: mm or m.")] = None,
+    units: Annotated[str | None, _option("Of the scans, the surface and the viewpoint: mm or m.")] = None,
     experiment: Annotated[
         list[str] | None,
-        _own("Run an experiment instead: registration, ablation, completion or all, to --out.", _STUDY),
+        _option("Run an experiment instead: registration, ablation, completion or all, to --out.", _STUDY),
     ] = None,
     size: Annotated[
-        str, _own("cpu takes hours on two cores; paper is the paper's, for a GPU; smoke is for tests.", _STUDY)
+        str, _option("cpu takes hours on two cores; paper is the paper's, for a GPU; smoke is for tests.", _STUDY)
     ] = "cpu",
     seed: Annotated[int, typer.Option(min=0)] = 0,
     device: Device = "auto",

@@ -36,6 +36,7 @@ def inspect(
     """Show what a model or a bundle holds, what was repaired, and what looks like a mistake."""
     from liver_completion_ros.io.models import load_anatomy, parse_structures
     from liver_completion_ros.patient.bundle import is_bundle, load_bundle
+    from liver_completion_ros.registration.settings import stored_calibration
     from liver_completion_ros.reports.inspection import draw_anatomy, inspection_of, summarise
     from liver_completion_ros.reports.patient import write_patient_report
 
@@ -49,6 +50,7 @@ def inspect(
         inspection = inspection_of(bundle)
         about = {"id": bundle.id, "preset": bundle.settings.get("preset"), "seed": bundle.settings.get("seed")}
         about |= {"passed": bool(bundle.validation.get("passed")), "format": bundle.version}
+        about["needs_upgrade"] = stored_calibration(bundle) is None
         summary = summarise(inspection) | {"bundle": about}
         if report:
             write_patient_report(bundle, report)
@@ -67,8 +69,6 @@ def inspect(
 
 
 def _as_text(summary: dict[str, Any]) -> str:
-    from liver_completion_ros.patient.bundle import FORMAT_VERSION
-
     def place(point: list[float]) -> str:
         return "({:.1f}, {:.1f}, {:.1f}) mm".format(*point)
 
@@ -90,6 +90,6 @@ def _as_text(summary: dict[str, Any]) -> str:
     if about := summary.get("bundle"):
         verdict = "passed" if about["passed"] else "FAILED"
         rows.append(("bundle", f"{about['id']}, preset {about['preset']}, seed {about['seed']}; validation {verdict}"))
-        if about["format"] < FORMAT_VERSION:
+        if about["needs_upgrade"]:
             rows.append(("bundle", "from an earlier release: `liver-completion upgrade` makes it usable"))
     return "\n".join(f"{key:<10} {text}" for key, text in [*rows, ("picture", summary["picture"])])

@@ -1,5 +1,7 @@
 """A cloud as its camera saw it, whether or not it came in rows and columns."""
 
+from functools import cached_property
+
 import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
@@ -16,15 +18,19 @@ class View:
     """The space that a camera saw to be empty."""
 
     def __init__(self, points: np.ndarray, viewpoint: np.ndarray) -> None:
-        self.viewpoint, (ways, self._ranges) = viewpoint, polar(thin(points, 16_000) - viewpoint)
-        self._ways = KDTree(ways, balanced_tree=False)
+        self._points, self.viewpoint = points, viewpoint
+
+    @cached_property
+    def _rays(self) -> tuple[KDTree, np.ndarray]:
+        ways, ranges = polar(thin(self._points, 16_000) - self.viewpoint)
+        return KDTree(ways, balanced_tree=False), ranges
 
     def see_through_share(self, places: np.ndarray, normals: np.ndarray) -> float:
         """Of a surface's places that face the camera and are not hidden, those that it sees far behind."""
-        ways, ranges = polar(places - self.viewpoint)
+        (seen_ways, seen_ranges), (ways, ranges) = self._rays, polar(places - self.viewpoint)
         facing = (ways * normals).sum(axis=1) < -0.3
-        gaps, nearest = self._ways.query(ways[facing], distance_upper_bound=3.0 / np.median(ranges))
-        drops_mm = self._ranges[nearest[np.isfinite(gaps)]] - ranges[facing][np.isfinite(gaps)]
+        gaps, nearest = seen_ways.query(ways[facing], distance_upper_bound=3.0 / np.median(ranges))
+        drops_mm = seen_ranges[nearest[np.isfinite(gaps)]] - ranges[facing][np.isfinite(gaps)]
         return float((drops_mm > JUMP_MM).sum() / max((drops_mm > -JUMP_MM).sum(), 1))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import log_expit
@@ -21,6 +22,17 @@ from liver_completion_ros.registration.settings import Level, Settings
 _MIRROR = np.diag([-1.0, 1.0, 1.0, 1.0])
 _FRONT_SHARE = 0.4
 _UNRIVALLED = 80.0  # the margin over a kind of pose of which no fit is left
+
+
+class Kinds(NamedTuple):
+    """Ranked fits, by how they lie to the best."""
+
+    near: list[Fit]
+    distant: list[Fit]
+    other_hand: list[Fit]
+
+    def margin(self, over: list[Fit]) -> float:
+        return self.near[0].log_evidence - over[0].log_evidence if over else _UNRIVALLED
 
 
 class Hypotheses:
@@ -47,17 +59,12 @@ class Hypotheses:
         """The contenders among `fits`, at this estimator's level."""
         return self._ranked(estimator, self._contenders(fits, estimator.level))
 
-    def kinds(self, fits: list[Fit]) -> tuple[list[Fit], list[Fit], list[Fit]]:
-        """Those near the first, those far from it, and those of the other hand."""
+    def kinds(self, fits: list[Fit]) -> Kinds:
         same_hand = np.array([fit.is_mirrored == fits[0].is_mirrored for fit in fits])
         placements = self._placements(fits)
         is_near = np.linalg.norm(placements - placements[0], axis=2).mean(axis=1) <= self._settings.search.distant_mm
         near, distant = (list(compress(fits, same_hand & each)) for each in (is_near, ~is_near))
-        return near, distant, list(compress(fits, ~same_hand))
-
-    def margins(self, fits: list[Fit]) -> list[float]:
-        """Of the first over the best that is far from it, and over the best of the other hand."""
-        return [fits[0].log_evidence - kind[0].log_evidence if kind else _UNRIVALLED for kind in self.kinds(fits)[1:]]
+        return Kinds(near, distant, list(compress(fits, ~same_hand)))
 
     def _contenders(self, fits: list[Fit], level: Level) -> list[Fit]:
         """The best of each kind stays in however far behind it is, since the verdict needs to know how far."""

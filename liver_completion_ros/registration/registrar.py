@@ -16,11 +16,11 @@ from liver_completion_ros.registration.dents import Dent, find_dent
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.estimator import BROAD, FINE, Estimator, Fit, Hypothesis
 from liver_completion_ros.registration.gauss_newton import Anchor
-from liver_completion_ros.registration.hypotheses import Hypotheses
+from liver_completion_ros.registration.hypotheses import Hypotheses, Kinds
 from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
 from liver_completion_ros.registration.prior import Prior
-from liver_completion_ros.registration.rivals import Rival, compete
+from liver_completion_ros.registration.rivals import Rival, Rivals, compete
 from liver_completion_ros.registration.search.goicp import GoIcpResult, go_icp, warm_up_go_icp
 from liver_completion_ros.registration.search.pygoicp import PyGoIcp
 from liver_completion_ros.registration.settings import Calibration, RegistrationOptions, usable_calibration
@@ -76,19 +76,27 @@ class Registrar:
         self._heights(front.points, self.hypotheses.search(front, [])[0])
         null_log_evidence(front, self.settings)
 
-    def observe(self, segments: Segments, group: np.ndarray, subsamples: int = 0) -> list[Observations]:
-        """A group's points, if they are enough. With up to so many `subsamples`, the rays beside them too."""
-        points, levels, rays = segments.points_of(group), self.settings.levels, Rays()
-        if len(points):
-            points = points[np.linalg.norm(points - np.median(points[::10], axis=0), axis=1) < self._size_mm]
-        if subsamples and (view := segments.view):
+    def observe(self, segments: Segments, group: np.ndarray) -> Observations | None:
+        """A group's points, if they are enough."""
+        points = condense(self._within_reach(segments.points_of(group)), self.settings.levels.fine.points)
+        if len(points) < self.settings.verdict.least_points or np.ptp(points, axis=0).max() < 20:
+            return None
+        return Observations(points, segments.view)
+
+    def subsamples(self, segments: Segments, group: np.ndarray, first: Observations, most: int) -> list[Observations]:
+        """`first`, and other draws of a dense group's points, with the rays beside them."""
+        points, levels, rays = self._within_reach(segments.points_of(group)), self.settings.levels, Rays()
+        if view := segments.view:
             rays = passing_rays(points, segments.others(group), view.viewpoint, levels.outline_rays, levels.free_rays)
-        shuffled = [np.random.default_rng(seed).permutation(points) for seed in range(1, subsamples)]
-        is_dense = len(points) >= 3 * levels.fine.points
-        drawn = in_parallel(lambda each: condense(each, levels.fine.points), [points, *shuffled * is_dense])
-        if len(drawn[0]) < self.settings.verdict.least_points or np.ptp(drawn[0], axis=0).max() < 20:
-            return []
-        return [Observations(each, segments.view, rays) for each in drawn]
+        count = levels.fine.points
+        seeds = range(1, most if len(points) >= 3 * count else 1)
+        others = in_parallel(lambda seed: condense(np.random.default_rng(seed).permutation(points), count), seeds)
+        return [Observations(each, view, rays) for each in (first.points, *others)]
+
+    def _within_reach(self, points: np.ndarray) -> np.ndarray:
+        if len(points) == 0:
+            return points
+        return points[np.linalg.norm(points - np.median(points[::10], axis=0), axis=1) < self._size_mm]
 
     def seed(self, completion: Completion | None) -> np.ndarray | None:
         """The network's own `T_preop_scan`, from its correspondences."""
@@ -96,10 +104,10 @@ class Registrar:
             return None
         return fit_rigid(completion.points, completion.preop_points)
 
-    def go_icp(self, points: np.ndarray, completion: Completion | None) -> GoIcpResult | None:
-        method, search, seed, budget = self.options.method, self.settings.search, None, None
+    def go_icp(self, points: np.ndarray, completion: Completion | None, seed: np.ndarray | None) -> GoIcpResult | None:
+        method, search, budget = self.options.method, self.settings.search, None
         if method != "no-completion" and search.uses_network:
-            if completion is None or (seed := self.seed(completion)) is None:
+            if completion is None or seed is None:
                 return None
             points = completion.points
         if method == "best":
@@ -125,7 +133,8 @@ class Registrar:
                 segments = segments.without_camera()
         solid = (1 - self.hypotheses.see_through_share(segments.view, fits[0], 400)) ** 4
         # A round organ fits many parts of a liver, and so none of them far better than the rest.
-        distinct = np.sqrt(np.clip((min(self.hypotheses.margins(fits)) + 3) / 60, 0, 1))
+        kinds = self.hypotheses.kinds(fits)
+        distinct = np.sqrt(np.clip((min(kinds.margin(kinds.distant), kinds.margin(kinds.other_hand)) + 3) / 60, 0, 1))
         return segments, group, explained_points(group.sum(), heights_mm[group], 8.0) * solid * distinct
 
     def _heights(self, points: np.ndarray, fit: Fit) -> tuple[np.ndarray, np.ndarray]:
@@ -153,38 +162,43 @@ class Registrar:
         self, subsamples: Sequence[Observations], rough: list[Fit], seed: np.ndarray | None
     ) -> tuple[Estimate, Evidence]:
         """The mean of the best pose's fits to each subsample, and the evidence taken at that mean."""
-        dent, usual = self._dent(subsamples[0], rough[0]), self.settings.verdict
+        dent = self._dent(subsamples[0], rough[0])
         estimators = [self._fine(each.less(dent)) for each in subsamples]
-        ranked = self.hypotheses.refit(estimators[0], rough)
-        near, (over_elsewhere, over_other_hand) = self.hypotheses.kinds(ranked)[0], self.hypotheses.margins(ranked)
-        best, anchor = near[0], self._anchor(near[0], seed)
+        kinds = self.hypotheses.kinds(self.hypotheses.refit(estimators[0], rough))
+        best, anchor = kinds.near[0], self._anchor(kinds.near[0], seed)
         afresh = Hypothesis(best.explanation, best.T_preop_scan, best.coefficients[: len(rough[0].coefficients)])
         starts = [(each, afresh if number else best) for number, each in enumerate(estimators)]
         fits = in_parallel(lambda pair: self._unfolded(*pair, anchor), starts)
         estimate = self._mean(fits, dent)
-        T, probes = invert(estimate.T_scan_preop), self.prior.probes
+        T = invert(estimate.T_scan_preop)
         fits = [replace(fit, T_preop_scan=T, coefficients=estimate.coefficients) for fit in fits]
         rivals = compete(estimators, fits, self.settings)
+        others = [Rival(fit, best.log_evidence - fit.log_evidence) for fit in kinds.near[1:]]
+        widened = self._widened(estimate, [*others, rivals.rescaled, rivals.covered], fits)
+        return widened, self._evidence(subsamples[0], fits[0], estimate.dent, anchor, kinds, rivals)
 
-        off_mm = anchor and mean_distance(apply(anchor.T_preop_scan @ estimate.T_scan_preop, probes), probes)
-        through = self.hypotheses.see_through_share(subsamples[0].view, fits[0], 768, estimate.dent)
-        evidence = Evidence(
-            visible_share=self._visible_share(fits[0]),
+    def _evidence(
+        self, seen: Observations, fit: Fit, dent: Dent | None, anchor: Anchor | None, kinds: Kinds, rivals: Rivals
+    ) -> Evidence:
+        usual, probes = self.settings.verdict, self.prior.probes
+        off_mm, through = usual.usual_off_network_mm, self.hypotheses.see_through_share(seen.view, fit, 768, dent)
+        if anchor:
+            off_mm = mean_distance(apply(anchor.T_preop_scan @ invert(fit.T_preop_scan), probes), probes)
+        return Evidence(
+            visible_share=self._visible_share(fit),
             # Where nothing is seen behind the liver, a mask may have taken the proof away.
-            see_through_share=through if len(subsamples[0].rays.places) else max(through, usual.usual_see_through),
-            deformation=np.sqrt(fits[0].scales[BROAD] * fits[0].scales[FINE]),
-            off_network_mm=usual.usual_off_network_mm if off_mm is None else off_mm,
-            is_mirrored=float(best.is_mirrored),
+            see_through_share=through if len(seen.rays.places) else max(through, usual.usual_see_through),
+            deformation=np.sqrt(fit.scales[BROAD] * fit.scales[FINE]),
+            off_network_mm=off_mm,
+            is_mirrored=float(fit.is_mirrored),
             scale=1 + rivals.rescaled.fit.coefficients[0],
-            over_other_hand=over_other_hand,
-            over_elsewhere=over_elsewhere,
+            over_other_hand=kinds.margin(kinds.other_hand),
+            over_elsewhere=kinds.margin(kinds.distant),
             over_rescaled=rivals.rescaled.margin,
             over_covered=rivals.covered.margin,
-            over_another_liver=rivals.reshaped.margin,
+            over_another_liver=rivals.over_another_liver,
             over_any_surface=rivals.over_any_surface,
         )
-        others = [Rival(fit, best.log_evidence - fit.log_evidence) for fit in near[1:]]
-        return self._widened(estimate, [*others, rivals.rescaled, rivals.covered], fits), evidence
 
     def _mean(self, fits: list[Fit], dent: Dent | None) -> Estimate:
         first = fits[0].as_estimate(self.prior)

@@ -24,7 +24,7 @@ class Rival(NamedTuple):
 class Rivals(NamedTuple):
     rescaled: Rival
     covered: Rival
-    reshaped: Rival
+    over_another_liver: float
     over_any_surface: float
 
 
@@ -52,6 +52,6 @@ def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Se
     return Rivals(
         Rival(first[scale], margin(scale, rounds)),
         Rival(covers[cover], (margin(cover, rounds) + over_cover) / 2),
-        Rival(first["reshaped"], margin("reshaped", rounds)),
+        margin("reshaped", rounds),
         fmean(each["liver"].log_evidence for each in rounds) - fmean(nulls),
     )

@@ -229,14 +229,18 @@ class Calibration(NamedTuple):
     network_trust: float = 1.0  # under one for a network that is usually far off, so that its dissent counts less
 
 
+def stored_calibration(bundle: Bundle) -> Calibration | None:
+    """None if it lacks one of today's settings, and so needs an upgrade."""
+    try:
+        return from_json(bundle.calibration, Calibration())
+    except KeyError:
+        return None
+
+
 def usable_calibration(bundle: Bundle, allow_unvalidated: bool) -> Calibration:
     """Every way to a pose passes here."""
-    try:
-        calibration = from_json(bundle.calibration, Calibration())
-    except KeyError:
-        raise InputError(
-            "the bundle is from an earlier version: run `liver-completion upgrade OLD --out NEW`"
-        ) from None
+    if (calibration := stored_calibration(bundle)) is None:
+        raise InputError("the bundle is from an earlier version: run `liver-completion upgrade OLD --out NEW`")
     if not bundle.validation["passed"] and not allow_unvalidated:
         raise InputError(
             f"the bundle failed its own validation ({bundle.validation['reason']}); "

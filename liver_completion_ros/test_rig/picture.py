@@ -34,11 +34,11 @@ def draw(
     scanned, completed, registered = panels = figure.subplots(1, 3, sharex=True, sharey=True)
     far_to_near = scan[np.argsort(-(scan @ _ONTO_PAGE)[:, 2])]
     scanned.scatter(*_flat(far_to_near), c=far_to_near[:, 2], s=6, cmap=_NEAR_TO_FAR, linewidths=0)
-    layers = [(completed, completion, (0.45, 0.72, 0.95), 1.0), (registered, model[0], (0.85, 0.48, 0.42), 1.0)]
-    for panel, triangles, colour, opacity in layers + [
-        (registered, each, (1.0, 0.85, 0.15), 0.9) for each in model[1:]
-    ]:
-        paint(panel, triangles @ _ONTO_PAGE * [1, 1, -1], colour, opacity)
+    facing_reader = _ONTO_PAGE * [1, 1, -1]
+    paint(completed, completion @ facing_reader, (0.45, 0.72, 0.95), 1.0)
+    paint(registered, model[0] @ facing_reader, (0.85, 0.48, 0.42), 1.0)
+    for structure in model[1:]:
+        paint(registered, structure @ facing_reader, (1.0, 0.85, 0.15), 0.9)
     registered.scatter(*_flat(targets), s=70, color="white", edgecolors="black", label="estimated target", zorder=3)
     registered.scatter(*_flat(truth), s=45, color="navy", marker="+", label="true target", zorder=4)
     registered.legend(loc="lower center", ncols=2, frameon=False)

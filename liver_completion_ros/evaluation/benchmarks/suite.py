@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter, process_time
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -145,7 +144,7 @@ class Benchmarks:
         torch_threads, ours, rows = torch.get_num_threads(), our_method(self._pipeline), []
         points = self._whole_surface(self._trials[0], np.random.default_rng(self._seed))
         for count in sorted({1, threads.THREADS}):
-            with threadpool_limits(count), patch.object(threads, "THREADS", count):
+            with threadpool_limits(count), threads.limited_to(count):
                 torch.set_num_threads(count)
                 measures = summarise(self._row, [score(trial, {"": ours}) for trial in self._trials])["methods"][""]
                 search, seconds = timed(go_icp, points, self._bundle.field, tolerance_mm=0.0, budget=100_000_000)
@@ -183,7 +182,7 @@ class Benchmarks:
 
         def register(points: np.ndarray, viewpoint: np.ndarray | None) -> np.ndarray:
             completion = self._pipeline.completer.complete(points)
-            search = registrar.go_icp(points, completion)
+            search = registrar.go_icp(points, completion, registrar.seed(completion))
             return np.eye(4) if search is None else invert(search.T_preop_scan)
 
         return rigid_method(register)
