@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from liver_completion_ros.registration.search import goicp, pygoicp
 from liver_completion_ros.registration.search.goicp import go_icp
 from liver_completion_ros.registration.search.goicp_bounds import Bounder, _bound_box
 from liver_completion_ros.registration.search.icp import icp_many
-from liver_completion_ros.registration.search.kernels import cell_buffers, trimmed_sum
+from liver_completion_ros.registration.search.kernels import Cost, cell_buffers, trimmed_sum
 
 # Four overlapping balls: a shape with no symmetry whose surface is known exactly.
 CENTRES = np.array([[0.0, 0, 0], [55, 5, 0], [-10, 45, 10], [20, -15, 42]]) + np.array([100, -200, 50])
@@ -108,15 +109,11 @@ def test_a_box_bound_allows_for_interpolation_being_steeper_than_a_distance():
     """Next to a point-like surface a trilinear field rises by up to sqrt(3) a mm, so a bound for slope 1 would fail."""
     values = np.linalg.norm(10.0 * np.moveaxis(np.indices((5, 5, 5)), 0, -1) - 20, axis=-1).astype(np.float32)
     field, rng = DistanceField(np.zeros(3), 10.0, values), np.random.default_rng(0)
-    point, blur, scratch = (
-        np.zeros((3, 1), np.float32),
-        np.zeros(1, np.float32),
-        (cell_buffers(1), np.empty(1, np.float32)),
-    )
+    point, blur = np.zeros((3, 1), np.float32), np.zeros(1, np.float32)
     ratios = []
     for centre, half in zip(20 + rng.normal(0, 12, (500, 3)), rng.uniform(0.1, 9, 500), strict=True):
         box = np.array([*centre, half, half, half, 0.0, 0.0])
-        _bound_box(point, blur, values, np.float32(10), np.float32(1), 0, scratch, box)
+        _bound_box(point, blur, Cost.of(field, 1, 0.0), np.float32(1), cell_buffers(1), box)
         least = field(np.clip([[20.0, 20, 20]], centre - half, centre + half))[0]
         ratios.append(np.sqrt(box[6]) / max(least, 1e-9))
     assert 0.95 < max(ratios) <= 1 + 1e-5
@@ -167,7 +164,7 @@ def test_a_budget_repeats_whatever_the_threads_and_callers(field):
     scan = apply(random_rigid(rng), surface_points(60, rng) + rng.normal(0, 3, (60, 3)))
     results = []
     for thread_count in (1, 5):
-        with threads.limited_to(thread_count), ThreadPoolExecutor(2) as callers:
+        with patch.object(threads, "THREADS", thread_count), ThreadPoolExecutor(2) as callers:
             results += callers.map(lambda _: go_icp(scan, field, budget=8_000_000), range(2))
     assert len({(result.T_preop_scan.tobytes(), result.lower_bound_mm, result.work) for result in results}) == 1
 

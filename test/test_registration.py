@@ -4,6 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
+from scipy.special import expit
 from scipy.stats import multivariate_normal
 
 from liver_completion_ros.errors import InputError
@@ -15,10 +16,12 @@ from liver_completion_ros.registration.calibration import COVERAGE, bound_scale,
 from liver_completion_ros.registration.dents import Dent
 from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.gauss_newton import inverse_root, weigh
+from liver_completion_ros.registration.estimator import Estimator, Hypothesis
+from liver_completion_ros.registration.gauss_newton import Linearised, inverse_root, weigh
 from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
 from liver_completion_ros.registration.registrar import Registrar
+from liver_completion_ros.registration.rivals import likeliest_cover
 from liver_completion_ros.registration.settings import (
     Calibration,
     Noise,
@@ -124,6 +127,31 @@ def test_a_fault_is_refused_or_inside_the_bounds(pipeline, demo_body, warps, fau
         if estimate := pipeline.register(case.points, case.viewpoint).estimate:
             errors = np.linalg.norm(estimate.move(targets) - case.move(targets), axis=1)
             assert not is_wrong(errors, estimate.error_bound_mm(targets))
+
+
+@pytest.mark.parametrize("side", range(8))
+def test_6_mm_of_fat_on_any_half_of_the_liver_is_named(pipeline, demo_bundle, demo_body, side):
+    liver, way = demo_body.surface, [np.cos(side * np.pi / 4), 0, np.sin(side * np.pi / 4)]
+    fatty = covered(liver, 6 * expit((liver.vertices - liver.centroid) @ way / 5))
+    shot = SyntheticScene(demo_bundle.anatomy, 200, 150, 300.0, seed=side, camera="stereo").frame(surface=fatty)
+    assert pipeline.register(1000.0 * shot.segmented()).verdict.code == "covered"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_covers_edge_is_found_where_it_is_and_not_in_noise(pipeline, front, demo_body, seed):
+    rng, registrar, points = np.random.default_rng(seed), pipeline.registrar, condense(front, 300)
+    settings, normals = registrar.settings, unit(demo_body.field.gradient(points))
+    under = expit((points - points.mean(axis=0)) @ unit(rng.normal(size=3) * [1, 0, 1]) / 8)
+
+    def likeliest(heights_mm):
+        seen = Observations(points + heights_mm[:, None] * normals)
+        estimator = Estimator(registrar.model, settings, seen, settings.levels.fine)
+        bare = estimator.fit(Hypothesis(settings.explanations.liver, np.eye(4)))
+        shape = likeliest_cover(registrar.model, bare, settings.cover_edge, (12.0, 3.0))
+        return shape, bare.linearised.gains(shape[:, None], 12.0, 3.0)[0]
+
+    assert np.corrcoef(likeliest(8 * under + rng.normal(0, 0.5, 300))[0], under)[0, 1] > 0.85
+    assert likeliest(rng.normal(0, 2, 300))[1] < settings.cover_edge.cost
 
 
 def test_a_clinging_drape_is_named(pipeline, demo_bundle, demo_body):
@@ -364,6 +392,17 @@ def test_the_evidence_of_a_linear_gaussian_problem_is_its_density():
     assert found == pytest.approx(
         multivariate_normal(cov=shapes @ shapes.T + 1.5**2 * np.eye(50)).logpdf(heights), abs=0.02
     )
+
+
+def test_a_further_fields_gain_is_the_ratio_of_the_two_densities_wherever_the_fit_stands():
+    rng = np.random.default_rng(0)
+    shapes, further, heights = rng.normal(size=(50, 7)), rng.normal(size=(50, 4)), rng.normal(0, 2, 50)
+    rows, sizes, covariance = shapes / 1.5, rng.normal(size=7), shapes @ shapes.T + 1.5**2 * np.eye(50)
+    residuals, root = (heights + shapes @ sizes) / 1.5, inverse_root(rows.T @ rows + np.eye(7))[0]
+    fit = Linearised(root, rows, np.full(50, 1 / 1.5), residuals, rows.T @ residuals + sizes, None)
+    exact = [multivariate_normal(1.2 * f, covariance + 0.3**2 * np.outer(f, f)).logpdf(heights) for f in further.T]
+    without = multivariate_normal(cov=covariance).logpdf(heights)
+    np.testing.assert_allclose(fit.gains(further, 1.2, 0.3), np.subtract(exact, without), atol=1e-3)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -54,13 +54,7 @@ class MeasuredScan:
     """`label` stands for the file in reports. With no truth, the scan is of something that is no liver."""
 
     def __init__(
-        self,
-        path: Path,
-        label: str,
-        bundle: Bundle,
-        truth: Truth | None,
-        units: str | None,
-        viewpoint: tuple[float, float, float] | None,
+        self, path: Path, label: str, bundle: Bundle, truth: Truth | None, units: str | None, viewpoint: tuple | None
     ) -> None:
         scan = open_scan(path, units)
         if len(scan.points) < _LEAST_POINTS:
@@ -132,7 +126,7 @@ def _read_whole_surface(path: Path, units: str | None, bundle: Bundle) -> Surfac
         surface = surface.with_vertices(surface.vertices * scale)
         closed = np.linalg.norm(surface.area_vectors.sum(axis=0)) < 0.01 * surface.area_mm2
         if closed and 0.5 < abs(surface.volume_ml) / bundle.anatomy.liver.volume_ml < 2:
-            return surface if surface.volume_ml > 0 else Surface(surface.vertices, surface.faces[:, ::-1])
+            return surface.outward()
     raise InputError(
         f"{path}: --surface must be a closed mesh of the whole deformed liver; give a part of it as --scan"
     )

@@ -19,22 +19,15 @@ _IMAGE = numba.types.Array(numba.float32, 3, "A", readonly=True)
 _VECTOR, _MATRIX = numba.float64[::1], numba.float64[:, ::1]
 
 
-@kernel((_IMAGE, numba.bool_[:, ::1], _VECTOR, numba.float64, numba.float64, _MATRIX, _VECTOR, _VECTOR))
+@kernel((_IMAGE, numba.bool_[:, ::1], _VECTOR, _VECTOR, _MATRIX, _MATRIX))
 def select_pixels(
-    xyz: np.ndarray,
-    mask: np.ndarray,
-    viewpoint: np.ndarray,
-    near: float,
-    far: float,
-    T_box_cloud: np.ndarray,
-    low: np.ndarray,
-    high: np.ndarray,
+    xyz: np.ndarray, mask: np.ndarray, eye: np.ndarray, ranges: np.ndarray, T_box_cloud: np.ndarray, box: np.ndarray
 ) -> tuple[np.ndarray, int, int, int]:
     """The flat indices of the pixels to keep, and how many were valid, then also in range, then also in the box.
 
     Lengths are in the unit of `xyz`, which has the shape (height, width, 3).
     """
-    height, width = mask.shape
+    (height, width), (near, far), low, high = mask.shape, ranges, box[0], box[1]
     kept = np.empty(height * width, np.int32)
     valid = in_range = in_box = count = 0
     for row in range(height):
@@ -43,7 +36,7 @@ def select_pixels(
             if not 0 < abs(x) + abs(y) + abs(z) < np.inf:  # drivers mark a miss with NaN, inf or (0, 0, 0)
                 continue
             valid += 1
-            if not near**2 <= (x - viewpoint[0]) ** 2 + (y - viewpoint[1]) ** 2 + (z - viewpoint[2]) ** 2 <= far**2:
+            if not near**2 <= (x - eye[0]) ** 2 + (y - eye[1]) ** 2 + (z - eye[2]) ** 2 <= far**2:
                 continue
             in_range += 1
             inside = True

@@ -17,14 +17,10 @@ def surface_of(mask: np.ndarray, T_world_index: np.ndarray) -> Surface:
     smooth = 2 * smooth - ndimage.gaussian_filter(smooth, 1.0)
     smooth = np.where(mask, np.maximum(smooth, 0.55), np.minimum(smooth, 0.45))
     vertices, faces, _, _ = marching_cubes(smooth, 0.5)
-    surface = _outward(Surface(vertices.astype(float) - 3, faces.astype(np.int64)))
+    surface = Surface(vertices.astype(float) - 3, faces.astype(np.int64)).outward()
     # Flat triangles cut the corners off: give back that volume.
     offset = (mask.sum() - 1000 * surface.volume_ml) / surface.area_mm2
-    return _outward(surface.with_vertices(apply(T_world_index, surface.vertices + offset * surface.vertex_normals)))
-
-
-def _outward(surface: Surface) -> Surface:
-    return surface if surface.volume_ml > 0 else Surface(surface.vertices, surface.faces[:, ::-1])
+    return surface.with_vertices(apply(T_world_index, surface.vertices + offset * surface.vertex_normals)).outward()
 
 
 def closed(mask: np.ndarray, radius: float, spacing: np.ndarray) -> np.ndarray:

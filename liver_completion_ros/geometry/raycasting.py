@@ -9,12 +9,11 @@ from liver_completion_ros.geometry.surface import Surface
 
 
 class Scene:
-    """Surfaces that rays can hit."""
+    """A surface that rays can hit."""
 
-    def __init__(self, *surfaces: Surface) -> None:
+    def __init__(self, surface: Surface) -> None:
         self._scene = o3d.t.geometry.RaycastingScene()
-        for surface in surfaces:
-            self._scene.add_triangles(_tensor(surface.vertices), _tensor(surface.faces, np.uint32))
+        self._scene.add_triangles(_tensor(surface.vertices), _tensor(surface.faces, np.uint32))
 
     def cast(self, origin: np.ndarray, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How many of its own lengths each ray travels (inf on a miss), and the normal where it lands."""

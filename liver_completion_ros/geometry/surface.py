@@ -58,6 +58,9 @@ class Surface:
         heights = self.vertices[self.faces[:, 0]] - self.vertices.mean(axis=0)
         return np.einsum("ij,ij->i", heights, self.area_vectors) / 3
 
+    def outward(self) -> Surface:
+        return self if self.volume_ml > 0 else Surface(self.vertices, self.faces[:, ::-1])
+
     def with_vertices(self, vertices: np.ndarray) -> Surface:
         return Surface(vertices, self.faces)
 

@@ -1,8 +1,11 @@
 """Rigid transforms as 4x4 matrices. `T_a_b` takes points from frame b into frame a."""
 
+from collections.abc import Callable
+
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+Move = Callable[[np.ndarray], np.ndarray]  # any map of points, rigid or not
 _CROSS = np.cross(np.eye(3), np.eye(3)[:, None]).reshape(3, 9)
 
 

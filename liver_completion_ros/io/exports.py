@@ -4,7 +4,6 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ import numpy as np
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.files import written_together
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import invert
+from liver_completion_ros.geometry.transforms import Move, invert
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 
 _PLY_START = b"ply\nformat binary_little_endian 1.0\ncomment SPACE=LPS\n"
@@ -23,12 +22,7 @@ _MARKUPS_SCHEMA = (
 
 
 def write_registration(
-    out_dir: Path | str,
-    anatomy: Anatomy,
-    landmarks: Landmarks,
-    T_scan_preop: np.ndarray,
-    move: Callable[[np.ndarray], np.ndarray],
-    bounds_mm: np.ndarray,
+    out: Path | str, anatomy: Anatomy, landmarks: Landmarks, T_scan_preop: np.ndarray, move: Move, bounds_mm: np.ndarray
 ) -> list[Path]:
     """Write the deformed anatomy and landmarks in the scan's frame, and the rigid transform.
 
@@ -45,10 +39,10 @@ def write_registration(
         moved = Landmarks(landmarks.names, move(landmarks.points))
         files["landmarks.mrk.json"], files["landmarks.csv"] = _markups(moved, bounds_mm), _csv(moved, bounds_mm)
 
-    with written_together(Path(out_dir)) as folder:
+    with written_together(Path(out)) as folder:
         for name, content in files.items():
             (folder / f"registered_{name}").write_bytes(content)
-    return [Path(out_dir) / f"registered_{name}" for name in files]
+    return [Path(out) / f"registered_{name}" for name in files]
 
 
 def remove_registration(folder: Path | str) -> None:

@@ -13,15 +13,11 @@ from vtkmodules.vtkIOGeometry import vtkOBJReader
 from vtkmodules.vtkIOLegacy import vtkDataSetReader
 from vtkmodules.vtkIOXML import vtkXMLPolyDataReader, vtkXMLUnstructuredGridReader
 
-_READERS: dict[str, Any] = {
-    ".vtk": vtkDataSetReader,
-    ".vtp": vtkXMLPolyDataReader,
-    ".vtu": vtkXMLUnstructuredGridReader,
-}
+_READERS = {".vtk": vtkDataSetReader, ".vtp": vtkXMLPolyDataReader, ".vtu": vtkXMLUnstructuredGridReader}
 
 
 def read_file(path: Path) -> Any:
-    reader = _READERS[path.suffix.lower()]()
+    reader: Any = _READERS[path.suffix.lower()]()
     reader.SetFileName(str(path))
     return _output(reader)
 

@@ -15,6 +15,7 @@ from liver_completion_ros.live.frame_ids import FrameIds
 from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.search import Search
 from liver_completion_ros.live.settings import TrackingSettings
+from liver_completion_ros.live.tally import Tally
 from liver_completion_ros.live.tracker import Pose, Tracker
 from liver_completion_ros.registration.registrar import Registrar
 from liver_completion_ros.registration.verdict import Reason, Verdict
@@ -22,10 +23,6 @@ from liver_completion_ros.registration.verdict import Reason, Verdict
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
 LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
-# Of a minute's searches one would pass by chance. So their leads over each rival are added up, in nats, and a pose
-# needs every sum above zero. A refusal counts only so much, and a sum keeps within limits, so that it can recover.
-FIRST_CONFIDENCE, MOST_AGAINST, MOST_CONFIDENCE = -1.1, 6.0, 12.0
-SUSPICION = 7.0  # A tracker that suspects a cover knows the surface as it was. Only a search's lead beyond this counts.
 
 
 class State(str, Enum):
@@ -66,7 +63,7 @@ class Follower:
         self._alive_s = self._searched_s = -np.inf
         self._doubt: Verdict | None = Verdict(Reason.NO_DATA, "waiting for the first cloud")
         self._refusal: Verdict | None = None  # of the last search
-        self._confidence, self._bareness, self._has_tracked = {Reason.ANOTHER_LIVER: FIRST_CONFIDENCE}, 0.0, False
+        self._tally, self._has_tracked = Tally(self.registrar.settings), False
         self._thawed = ""  # why a freeze ended that nobody released; said until the next request
         self._silent = self._replace = False
 
@@ -186,14 +183,10 @@ class Follower:
         # A view that has shrunk since the registration cannot speak against it.
         has_shrunk = tracked and tracked.pose.figures["visible_share"] <= 0.8
         if is_accepted or not (verdict.code is Reason.WIDE_BOUND or has_shrunk):
-            for rival, lead in verdict.leads.items():
-                total = self._confidence.get(rival, 0.0) + max(lead, -MOST_AGAINST)
-                self._confidence[rival] = float(np.clip(total, -MOST_CONFIDENCE, MOST_CONFIDENCE))
-        beyond = verdict.leads.get(Reason.COVERED, SUSPICION) - SUSPICION
-        is_suspect = self._tracker and self._tracker.may_be_covered
-        self._bareness = max(self._bareness + beyond, -MOST_AGAINST) if is_suspect else 0.0
+            self._tally.add(verdict)
+        self._tally.weigh_suspicion(verdict, bool(self._tracker and self._tracker.may_be_covered))
         self._refusal = None if is_accepted else verdict
-        if min(self._confidence.values()) <= 0:
+        if not self._tally.is_confirmed:
             self._refusal = self._refusal or Verdict(Reason.UNCONFIRMED, "it only just passes, and needs another")
             if tracked:
                 self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
@@ -204,7 +197,7 @@ class Follower:
         may_be_covered = known and known.may_be_covered and known.agrees_with(found, 2)
         if frame is not self._frames[-1] and (doubt := found.follow(self._frames[-1], self.settings)):
             self._refusal = Verdict(doubt.code, f"the scene changed during the search: {doubt.reason}")
-        elif may_be_covered and self._bareness <= MOST_AGAINST:
+        elif may_be_covered and not self._tally.rules_out_cover:
             self._refusal = Verdict(Reason.COVERED, "the surface has risen; if nothing covers it, call liver/register")
         elif known is None or self._doubt:
             self._adopt(found, None)

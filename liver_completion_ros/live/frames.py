@@ -47,9 +47,9 @@ def crop_frame(
     image = _as_image(xyz_m)
     T = np.eye(4) if T_fixed_camera is None else T_fixed_camera
     viewpoint_m = np.array(settings.viewpoint_m, float)
-    kept, ranges_m = _as_mask(mask, image.shape[:2]), (float(settings.min_range_m), float(settings.max_range_m))
-    box = rigid(T[:3, :3], T[:3, 3] / 1000), *np.array([settings.box_min_m, settings.box_max_m], float)
-    pixels, valid, in_range, in_box = select_pixels(image, kept, viewpoint_m, *ranges_m, *box)
+    kept, ranges_m = _as_mask(mask, image.shape[:2]), np.array([settings.min_range_m, settings.max_range_m], float)
+    box = rigid(T[:3, :3], T[:3, 3] / 1000), np.array([settings.box_min_m, settings.box_max_m], float)
+    pixels, valid, in_range, in_box = select_pixels(image, kept, viewpoint_m, ranges_m, *box)
     rows, columns = np.divmod(thin(pixels, settings.max_points), max(image.shape[1], 1))
     viewpoint = apply(T, 1000 * viewpoint_m)
     points = apply(T, 1000 * image[rows, columns].astype(float))

@@ -27,23 +27,21 @@ class Header(NamedTuple):
         return cls(stamp.sec * NS_PER_S + stamp.nanosec, message.header.frame_id.lstrip("/"))
 
 
-class Writer:
+class Writer(bytearray):
     """Appends a message's fields in the order of its definition."""
 
     def __init__(self) -> None:
-        self._buffer = bytearray(_ENCAPSULATION)
+        super().__init__(_ENCAPSULATION)
 
     def numbers(self, code: str, *values: float) -> None:
         """Values of one `struct` type."""
-        self._align(struct.calcsize(code))
-        self._buffer += struct.pack(f"<{len(values)}{code}", *values)
+        self._append(struct.pack(f"<{len(values)}{code}", *values), struct.calcsize(code))
 
     def sequence(self, items: np.ndarray) -> None:
         """A sequence with one item for each row."""
         self.numbers("I", len(items))
         if len(items):
-            self._align(items.itemsize)
-            self._buffer += items.tobytes()
+            self._append(items.tobytes(), items.itemsize)
 
     def string(self, text: str) -> None:
         self.sequence(np.frombuffer(text.encode() + b"\0", np.uint8))
@@ -55,8 +53,6 @@ class Writer:
         self.time(header.stamp_ns)
         self.string(header.frame_id)
 
-    def finish(self) -> bytes:
-        return bytes(self._buffer)
-
-    def _align(self, size: int) -> None:
-        self._buffer += bytes(-(len(self._buffer) - len(_ENCAPSULATION)) % size)
+    def _append(self, data: bytes, alignment: int) -> None:
+        self.extend(bytes(-(len(self) - len(_ENCAPSULATION)) % alignment))
+        self.extend(data)

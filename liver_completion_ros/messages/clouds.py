@@ -79,4 +79,4 @@ def cloud_bytes(header: Header, xyz_m: np.ndarray, **fields: np.ndarray) -> byte
     writer.numbers("I", points.itemsize, points.itemsize * points.shape[1])
     writer.sequence(points.ravel().view(np.uint8))
     writer.numbers("?", bool(np.isfinite(xyz_m).all()))  # is_dense
-    return writer.finish()
+    return bytes(writer)

@@ -1,6 +1,6 @@
 """Marker and MarkerArray messages for RViz."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, cycle
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import rigid
+from liver_completion_ros.geometry.transforms import Move, rigid
 from liver_completion_ros.messages.cdr import MM_PER_M, NS_PER_S, Header, Writer
 from liver_completion_ros.messages.poses import write_pose
 from liver_completion_ros.patient.anatomy import Anatomy
@@ -51,7 +51,7 @@ def coarse_anatomy(anatomy: Anatomy) -> dict[str, Surface]:
     return {name: simplify(surface, MAX_TRIANGLES) for name, surface in {"liver": anatomy.liver, **structures}.items()}
 
 
-def anatomy_markers(surfaces: dict[str, Surface], move: Callable[[np.ndarray], np.ndarray]) -> list[Marker]:
+def anatomy_markers(surfaces: dict[str, Surface], move: Move) -> list[Marker]:
     """Of a `coarse_anatomy`, deformed by `move`."""
     return [
         _surface_marker(name, surface.with_vertices(move(surface.vertices)), colour)
@@ -63,7 +63,7 @@ def marker_bytes(header: Header, marker: Marker, lifetime_s: float = 0.0) -> byt
     """A serialized Marker. It follows its frame as tf moves it."""
     writer = Writer()
     _write_marker(writer, header, marker, lifetime_s)
-    return writer.finish()
+    return bytes(writer)
 
 
 def marker_array_bytes(header: Header, markers: Sequence[Marker], lifetime_s: float = 0.0) -> bytes:
@@ -71,7 +71,7 @@ def marker_array_bytes(header: Header, markers: Sequence[Marker], lifetime_s: fl
     writer.numbers("I", len(markers))
     for marker in markers:
         _write_marker(writer, header, marker, lifetime_s)
-    return writer.finish()
+    return bytes(writer)
 
 
 def _surface_marker(namespace: str, surface: Surface, colour: Colour) -> Marker:

@@ -19,7 +19,7 @@ def tf_bytes(header: Header, T_scan_preop: np.ndarray, child_frame_id: str = LIV
     writer.header(header)
     writer.string(child_frame_id)
     write_pose(writer, T_scan_preop)
-    return writer.finish()
+    return bytes(writer)
 
 
 def pose_bytes(header: Header, T_scan_preop: np.ndarray, covariance: np.ndarray) -> bytes:
@@ -29,7 +29,7 @@ def pose_bytes(header: Header, T_scan_preop: np.ndarray, covariance: np.ndarray)
     writer.header(header)
     write_pose(writer, T_scan_preop)
     writer.numbers("d", *(covariance * np.outer(to_si, to_si)).ravel())
-    return writer.finish()
+    return bytes(writer)
 
 
 def targets_bytes(header: Header, targets_mm: np.ndarray, bounds_mm: np.ndarray) -> bytes:

@@ -15,11 +15,7 @@ from liver_completion_ros.patient.anatomy import Anatomy
 
 # The anatomy is drawn in the liver's frame, so tf moves it. Only its deformation waits for the next message.
 _REFRESH_S = 0.5
-_COLOURS: dict[str, markers.Colour] = {
-    "tracking": (0.3, 1, 0.3, 1),
-    "searching": (1, 0.8, 0.2, 1),
-    "lost": (1, 0.25, 0.25, 1),
-}
+_COLOURS = {"tracking": (0.3, 1, 0.3, 1), "searching": (1, 0.8, 0.2, 1), "lost": (1, 0.25, 0.25, 1)}
 
 
 class Display:

@@ -29,20 +29,15 @@ from liver_completion_ros.simulation.deformations import deform, random_stream
 from liver_completion_ros.simulation.sampling import training_arrays
 
 _SAMPLE_STREAM = 1
+Save = Callable[[Bundle], None]
 
 
 def make_bundle(
-    inspection: Inspection,
-    out: Path,
-    preset_name: str,
-    seed: int,
-    device: torch.device,
-    save: Callable[[Bundle], None],
-    report: Report,
+    inspection: Inspection, out: Path, name: str, seed: int, device: torch.device, save: Save, report: Report
 ) -> Bundle:
-    """Works beside `out`, and keeps that work until `save` has succeeded."""
-    anatomy, preset = inspection.anatomy, PRESETS[preset_name]
-    settings = {"preset": preset_name, "seed": seed, **asdict(preset)}
+    """With the preset of that `name`. Works beside `out`, and keeps that work until `save` has succeeded."""
+    anatomy, preset = inspection.anatomy, PRESETS[name]
+    settings = {"preset": name, "seed": seed, **asdict(preset)}
     with workspace_for(out, _fingerprint(anatomy, settings), report) as work:
         field = _distance_field(work, anatomy, preset)
         body = Body(field, anatomy.anterior, preset.elements)
@@ -57,7 +52,7 @@ def make_bundle(
     return bundle
 
 
-def upgrade_bundle(old: Bundle, out: Path, save: Callable[[Bundle], None], report: Report) -> Bundle:
+def upgrade_bundle(old: Bundle, out: Path, save: Save, report: Report) -> Bundle:
     """Everything but the calibration and its validation is kept."""
     preset = PRESETS[old.settings["preset"]]
     _check_field(old.field, old.anatomy.liver, "run `prepare` again")

@@ -18,6 +18,7 @@ from liver_completion_ros.processes import end_with
 
 Arrays = dict[str, np.ndarray]
 Job = Callable[[], Arrays]
+Make = Callable[..., list[Arrays]]
 Report = Callable[[str, int, int], None]  # the stage, how many of its items are done, and how many it has
 
 _KEY = "made-by-liver-completion"
@@ -55,13 +56,7 @@ class Workspace:
         return {name: self._load(name) for name in jobs}
 
     def gathered(
-        self,
-        stage: str,
-        count: int,
-        make: Callable[..., list[Arrays]],
-        *arguments: object,
-        chunk: int = 0,
-        label: str = "",
+        self, stage: str, count: int, make: Make, *arguments: object, chunk: int = 0, label: str = ""
     ) -> Arrays:
         """The stacked items of `make(indices, *arguments)` over `range(count)`, made and kept in chunks."""
         size = chunk or int(np.clip(count // _CHUNKS, 6, 40))
@@ -83,7 +78,7 @@ class Workspace:
         return safetensors.numpy.load_file(self._path(name))
 
 
-def _stacked(make: Callable[..., list[Arrays]], *arguments: object) -> Arrays:
+def _stacked(make: Make, *arguments: object) -> Arrays:
     items = make(*arguments)
     return {key: np.stack([item[key] for item in items]) for key in items[0]}
 

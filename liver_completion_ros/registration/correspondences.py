@@ -67,25 +67,16 @@ def match(
     `under` holds each point's vertex (-1 at first) and is updated. Vertices turned away from `facing` cost extra,
     so that a thin lobe is not matched from behind. Unless `afresh`, the search only walks on from the last vertex.
     """
-    distances, directions = np.empty(len(points)), np.empty((len(points), 3))
-    scratch = np.empty(3), np.empty(3), np.empty(len(model.hubs), f32)
-    _match(model, points, a.astype(f32), facing, under, afresh, scratch, distances, directions)
-    return distances, directions
+    out = np.empty(len(points)), np.empty((len(points), 3)), np.empty(3), np.empty(3), np.empty(len(model.hubs), f32)
+    _match(model, points, a.astype(f32), facing, under, afresh, out)
+    return out[:2]
 
 
 @helper
 def _match(
-    model: Model,
-    points: np.ndarray,
-    a32: np.ndarray,
-    facing: np.ndarray,
-    under: np.ndarray,
-    afresh: bool,
-    scratch: tuple,
-    distances: np.ndarray,
-    directions: np.ndarray,
+    model: Model, points: np.ndarray, a32: np.ndarray, facing: np.ndarray, under: np.ndarray, afresh: bool, out: tuple
 ) -> None:
-    at_rest, normal, costs = scratch
+    distances, directions, at_rest, normal, costs = out  # The last three are scratch.
     for i in range(len(points)):
         vertex = under[i]
         _take_back(model, points[i], vertex, a32, at_rest)

@@ -19,7 +19,7 @@ from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.dents import RADII_MM
 from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.gauss_newton import NOISE, SMOOTH, Anchor, Data, Priors, gauss_newton
+from liver_completion_ros.registration.gauss_newton import NOISE, SMOOTH, Anchor, Data, Linearised, Priors, gauss_newton
 from liver_completion_ros.registration.observations import RAY_SAMPLES_MM, Observations, Rays
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.settings import Explanation, Level, Settings
@@ -43,13 +43,12 @@ class Hypothesis:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fit(Hypothesis):
     log_evidence: float
-    pivot: np.ndarray  # in the pre-operative frame
-    # Of a turn of the scan about `pivot` and a shift, both in the pre-operative frame, then of the coefficients.
-    covariance: np.ndarray
-    dent_mm: np.ndarray
     vertices: np.ndarray  # the one under each point
     inliers: np.ndarray  # the probability that each point is on the liver
     distances_mm: np.ndarray
+    dent_mm: np.ndarray
+    pivot: np.ndarray  # in the pre-operative frame
+    linearised: Linearised  # in a turn of the scan about `pivot` and a shift, then the coefficients, then the fields
 
     @property
     def is_mirrored(self) -> bool:
@@ -61,16 +60,16 @@ class Fit(Hypothesis):
         return float(np.sqrt(np.cov(self.distances_mm, aweights=self.inliers + 1e-6)))
 
     def as_estimate(self, prior: Prior) -> Estimate:
-        sign = np.where(np.arange(len(self.covariance)) < 6, -1.0, 1.0)  # the liver moves against the scan
-        covariance = self.covariance * np.outer(sign, sign)
-        return Estimate(prior, invert(self.T_preop_scan), self.coefficients, covariance, self.pivot)
+        root = self.linearised.root[:, : 6 + len(self.coefficients)].astype(float)
+        root[:, :6] *= -1  # The liver moves against the scan.
+        return Estimate(prior, invert(self.T_preop_scan), self.coefficients, root.T @ root, self.pivot)
 
 
 class Estimator:
     """For one set of observations, at one level of detail."""
 
     def __init__(self, model: Model, settings: Settings, observations: Observations, level: Level) -> None:
-        self._model, self._settings, self.observations, self.level = model, settings, observations, level
+        self.model, self._settings, self.observations, self.level = model, settings, observations, level
         points, rays = observations.points[: level.points], observations.rays if level.edge_shapes else Rays()
         places = np.vstack([points, rays.places])
         self.centre, fields = points.mean(axis=0), Fields(places, len(points))
@@ -100,6 +99,12 @@ class Estimator:
         other._data = self._data._replace(samples=points - centre)
         return other
 
+    def with_relief(self, shape: np.ndarray) -> "Estimator":
+        """For a relief of this one shape, given at each point and ray."""
+        other = copy(self)
+        other._shapes = self._shapes | {RELIEF: shape[:, None]}
+        return other
+
     def fit_all(self, starts: Sequence[Hypothesis]) -> list[Fit]:
         problems = {each: self._problem(each) for each in {start.explanation for start in starts}}
         return in_parallel(lambda start: self._fit(start, *problems[start.explanation]), starts)
@@ -110,12 +115,13 @@ class Estimator:
 
     def _problem(self, explanation: Explanation) -> tuple[Data, Priors]:
         camera, shape = self._settings.camera, self._settings.shape
-        shapes = {group: each for group, each in self._shapes.items() if group != RELIEF or explanation.relief_mm}
-        modes = min(self.level.modes, self._model.vertex_modes.shape[2] - 3)
+        shapes = {group: each for group, each in self._shapes.items() if group != RELIEF or explanation.relief_mm[1]}
+        modes = min(self.level.modes, self.model.vertex_modes.shape[2] - 3)
         sizes = {-1: 6, SCALE: 1, SMEAR: 2, BROAD: (broad := min(modes, shape.broad_modes)), FINE: modes - broad}
         sizes |= {group: each.shape[1] for group, each in shapes.items()}
         groups = np.repeat(list(sizes), list(sizes.values()))
         means = explanation.scale[0] * (groups == SCALE) + explanation.cover_mm[0] * (groups == COVER)
+        means[groups == RELIEF] = explanation.relief_mm[0]
         means[6 : 6 + len(self._about)] += self._about
 
         smear, offset, bias, smooth, blotch, edge, border, shares = np.array(camera.grades).T
@@ -124,7 +130,7 @@ class Estimator:
         usual[:, BLOTCH] = np.hypot(blotch, explanation.bumps_mm)
         usual[:, COVER] = np.hypot(offset, explanation.cover_mm[1])
         usual[:, [BROAD, FINE]], usual[:, SCALE] = explanation.deformation, explanation.scale[1]
-        usual[:, [DENT, RELIEF]] = self._settings.dent.depth_mm, explanation.relief_mm or 1
+        usual[:, [DENT, RELIEF]] = self._settings.dent.depth_mm, explanation.relief_mm[1] or 1
         weights[[*_LEARNT, RELIEF]] = *shape.weights, *camera.weights, shape.relief_weight
         most[[*_LEARNT, RELIEF]] = *shape.most, *camera.most, shape.most_relief
         tails[[SCALE, SMEAR, BLOTCH]] = explanation.scale_tails, camera.smear_tails, camera.blotch_tails
@@ -140,16 +146,16 @@ class Estimator:
         if start.errors is not None and len(start.errors) == shared.sum():
             state[shared] = start.errors
         state[groups == COVER] = start.explanation.cover_mm[0] if start.cover_mm is None else start.cover_mm
+        state[groups == RELIEF] = 0  # Or the first step would take the points under it for outliers.
         scales = np.append(priors.usual[len(priors.usual) // 2], self.level.wary_mm)
         if len(start.scales):
             scales[[*_LEARNT, NOISE]] = start.scales[[*_LEARNT, NOISE]]
         anchor = anchor or Anchor(np.eye(4), np.zeros((0, 0)))
         anchor = anchor._replace(T_preop_scan=anchor.T_preop_scan @ T_scan_centred)
-        problem = self._model, data, priors, anchor, self._settings.noise, self.level, linear
+        problem = self.model, data, priors, anchor, self._settings.noise, self.level, linear
         T = start.T_preop_scan @ T_scan_centred
-        log_evidence, (root, T, state, scales, *points) = gauss_newton(*problem, T, state, scales)
+        log_evidence, (T, state, scales, points, linearised) = gauss_newton(*problem, (T, state, scales))
         found = start.explanation, T @ invert(T_scan_centred), state[6:end], scales, state[shared]
         more = dict(zip(("vertices", "inliers", "distances_mm"), points, strict=True))
-        more["covariance"] = (root[:, :end].T @ root[:, :end]).astype(float)
         more["cover_mm"], more["dent_mm"] = state[groups == COVER][0], state[groups == DENT][: len(RADII_MM)]
-        return Fit(*found, log_evidence=log_evidence, pivot=T[:3, 3], **more)
+        return Fit(*found, log_evidence=log_evidence, pivot=T[:3, 3], linearised=linearised, **more)

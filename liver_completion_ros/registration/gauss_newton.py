@@ -46,34 +46,45 @@ class Priors(NamedTuple):
     most: np.ndarray  # (groups,): the largest scale, as a multiple of the usual
 
 
+class Linearised(NamedTuple):
+    """A fit's least-squares problem. The Jacobian's rows and the residuals are multiplied by the factors."""
+
+    root: np.ndarray  # W, with W'W the covariance
+    rows: np.ndarray
+    factors: np.ndarray
+    residuals: np.ndarray
+    gradient: np.ndarray
+    vertices: np.ndarray  # the one under each row
+
+    def gains(self, shapes: np.ndarray, mean: float, deviation: float) -> np.ndarray:
+        """What each column would add to the log evidence, as one more field whose size has this Gaussian prior."""
+        shapes = shapes * self.factors[:, None]
+        absorbed = self.root @ (self.rows.T @ shapes)
+        precision = (shapes**2).sum(axis=0) - (absorbed**2).sum(axis=0) + deviation**-2
+        pull = self.residuals @ shapes - (self.root @ self.gradient) @ absorbed + mean / deviation**2
+        return (pull**2 / precision - (mean / deviation) ** 2 - np.log(precision * deviation**2)) / 2
+
+
 @compiled
 def gauss_newton(
-    model: Model,
-    data: Data,
-    prior: Priors,
-    anchor: Anchor,
-    noise: Noise,
-    level: Level,
-    is_linear: bool,
-    T: np.ndarray,
-    state: np.ndarray,
-    scales: np.ndarray,
+    model: Model, data: Data, prior: Priors, anchor: Anchor, noise: Noise, level: Level, is_linear: bool, start: tuple
 ) -> tuple[float, tuple]:
-    """The greatest evidence that it meets, and all that goes with it."""
+    """The greatest evidence that it meets, and all that goes with it. It changes `start`."""
+    T, state, scales = start
     size, (count, field_count) = len(state), data.fields.shape
     shape_end, points = size - field_count, count - len(data.rays.places)
-    smooth_end = shape_end + 1 + (prior.groups == SMOOTH).sum()
+    smooth = 1 + (prior.groups == SMOOTH).sum()  # with the bias
     vertices, facing, grade = np.full(len(data.samples), -1), np.zeros(3), len(prior.usual) // 2
     jacobian, precision, variances = np.empty((count, size), f32), np.empty(size), np.zeros(size)
     placed = _turned(data.samples[:points], T) + T[:3, 3]
     facing = _facing(match(model, placed, state[6:shape_end], facing, vertices[:points], True)[1])
-    settled, is_warm, most, stride = False, (state[shape_end:smooth_end] != 0).any(), 0.0, 1.0
+    settled, is_warm, most, stride = False, (state[shape_end:][:smooth] != 0).any(), 0.0, 1.0
     for iteration in range(level.most_iterations + 1):
         if iteration == 0 or not is_linear:
             # The smooth error lies along the line of sight. Along the normals it would round off the liver's creases
             # and ridges, and so let any patch fit anywhere.
             sizes = state[shape_end:].astype(f32)
-            sizes[smooth_end - shape_end :] = 0
+            sizes[smooth:] = 0
             errors = data.fields @ sizes
             # With no camera known, it is taken to face the scan.
             sights = _turned(data.sights, T) if len(data.sights) else np.zeros((points, 3)) + facing
@@ -83,13 +94,15 @@ def gauss_newton(
             facing = _facing(normals[:points])
             chosen = _nearest_samples(data.rays, T, points, distances, normals)
             plain = distances[chosen].astype(f32) + errors - data.fields @ state[shape_end:].astype(f32)
-            _fill_jacobian(model, placed, T, normals, vertices, chosen, sights, data.fields, smooth_end, jacobian)
+            _fill_jacobian(model, (chosen, placed, normals, vertices, sights), T, data.fields, smooth, jacobian)
         noise_mm = scales[NOISE] if is_warm else max(scales[NOISE], level.wary_mm * 0.7**iteration)
         factors, inliers, log_evidence = weigh(plain, noise_mm, data.rays, noise)
         rows, residuals = jacobian * factors.reshape(-1, 1), plain * factors
 
-        hessian, gradient = (rows.T @ rows).astype(np.float64), (rows.T @ residuals).astype(np.float64)
-        log_evidence += _add_prior(prior, state, scales, variances, precision, hessian, gradient)
+        log_evidence += _log_prior(prior, state, scales, variances, precision)
+        hessian, gradient = (rows.T @ rows).astype(np.float64), rows.T @ residuals + precision * (state - prior.means)
+        for k in range(size):
+            hessian[k, k] += precision[k] + _ROUNDING * hessian[k, k]
         is_last = settled or iteration == level.most_iterations
         if len(anchor.precision) and not is_last:
             _add_anchor(anchor, T, hessian, gradient)
@@ -99,7 +112,9 @@ def gauss_newton(
             log_evidence += _log_scale_prior(scales[group], prior.usual[grade, group], prior.weights[group])
         if iteration <= 1 or log_evidence > most or len(anchor.precision):
             measured = distances[:points] + errors[:points] * (normals[:points] * sights).sum(axis=1)
-            best = root, T.copy(), state.copy(), scales.copy(), vertices[:points].copy(), inliers[:points], measured
+            at_points = vertices[:points].copy(), inliers[:points], measured
+            linearised = Linearised(root, rows, factors, residuals, gradient, vertices[chosen])
+            best = T.copy(), state.copy(), scales.copy(), at_points, linearised
             most = log_evidence
         if is_last:
             break
@@ -142,16 +157,10 @@ def weigh(residuals: np.ndarray, noise_mm: float, rays: Rays, noise: Noise) -> t
 
 
 @helper
-def _add_prior(
-    prior: Priors,
-    state: np.ndarray,
-    scales: np.ndarray,
-    variances: np.ndarray,
-    precision: np.ndarray,
-    hessian: np.ndarray,
-    gradient: np.ndarray,
+def _log_prior(
+    prior: Priors, state: np.ndarray, scales: np.ndarray, variances: np.ndarray, precision: np.ndarray
 ) -> float:
-    """Student's distribution is a Gaussian of uncertain precision. This gives the variational bound."""
+    """Student's distribution is a Gaussian of uncertain precision. This sets that, and gives the variational bound."""
     log_density = 0.0
     for k in range(len(state)):
         away = state[k] - prior.means[k]
@@ -163,8 +172,6 @@ def _add_prior(
             share = (tails + 1) / (tails + spread)
             precision[k] = share / variance
             log_density += tails / 2 * (np.log(share) + 1 - share)
-        hessian[k, k] += precision[k] + _ROUNDING * hessian[k, k]
-        gradient[k] += precision[k] * away
         log_density += (np.log(precision[k]) - precision[k] * away**2) / 2
     return log_density
 
@@ -238,18 +245,10 @@ def _nearest_samples(rays: Rays, T: np.ndarray, points: int, distances: np.ndarr
 
 @helper
 def _fill_jacobian(
-    model: Model,
-    placed: np.ndarray,
-    T: np.ndarray,
-    normals: np.ndarray,
-    vertices: np.ndarray,
-    chosen: np.ndarray,
-    sights: np.ndarray,
-    fields: np.ndarray,
-    smooth_end: int,
-    rows: np.ndarray,
+    model: Model, matches: tuple, T: np.ndarray, fields: np.ndarray, smooth: int, rows: np.ndarray
 ) -> None:
-    """How each residual changes with each unknown."""
+    """How each residual changes with each unknown. The first `smooth` fields lie along the sights."""
+    chosen, placed, normals, vertices, sights = matches
     shape_end = rows.shape[1] - fields.shape[1]
     for at in range(len(chosen)):
         i, row = chosen[at], rows[at]
@@ -262,7 +261,7 @@ def _fill_jacobian(
         slant = f32(nx * sights[at, 0] + ny * sights[at, 1] + nz * sights[at, 2] if at < len(sights) else 0)
         part = row[shape_end:]
         for k in range(fields.shape[1]):
-            part[k] = -(slant if k < smooth_end - shape_end else f32(1)) * fields[at, k]
+            part[k] = -(slant if k < smooth else f32(1)) * fields[at, k]
 
 
 @compiled

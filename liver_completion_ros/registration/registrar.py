@@ -174,28 +174,29 @@ class Registrar:
         fits = [replace(fit, T_preop_scan=T, coefficients=estimate.coefficients) for fit in fits]
         rivals = compete(estimators, fits, self.settings)
         others = [Rival(fit, best.log_evidence - fit.log_evidence) for fit in kinds.near[1:]]
-        widened = self._widened(estimate, [*others, rivals.rescaled, rivals.covered], fits)
-        return widened, self._evidence(subsamples[0], fits[0], estimate.dent, anchor, kinds, rivals)
+        widened = self._widened(estimate, [*others, rivals.rescaled, rivals.covered, rivals.partly_covered], fits)
+        off_mm, probes = self.settings.verdict.usual_off_network_mm, self.prior.probes
+        if anchor:
+            off_mm = mean_distance(apply(anchor.T_preop_scan @ estimate.T_scan_preop, probes), probes)
+        return widened, self._evidence(subsamples[0], fits, estimate.dent, off_mm, kinds, rivals)
 
     def _evidence(
-        self, seen: Observations, fit: Fit, dent: Dent | None, anchor: Anchor | None, kinds: Kinds, rivals: Rivals
+        self, seen: Observations, fits: list[Fit], dent: Dent | None, off_mm: float, kinds: Kinds, rivals: Rivals
     ) -> Evidence:
-        usual, probes = self.settings.verdict, self.prior.probes
-        off_mm, through = usual.usual_off_network_mm, self.hypotheses.see_through_share(seen.view, fit, 768, dent)
-        if anchor:
-            off_mm = mean_distance(apply(anchor.T_preop_scan @ invert(fit.T_preop_scan), probes), probes)
+        usual, fit = self.settings.verdict, fits[0]
+        through = self.hypotheses.see_through_share(seen.view, fit, 768, dent)
         return Evidence(
             visible_share=self._visible_share(fit),
             # Where nothing is seen behind the liver, a mask may have taken the proof away.
             see_through_share=through if len(seen.rays.places) else max(through, usual.usual_see_through),
-            deformation=np.sqrt(fit.scales[BROAD] * fit.scales[FINE]),
+            deformation=float(np.exp(np.log([each.scales[[BROAD, FINE]] for each in fits]).mean())),
             off_network_mm=off_mm,
             is_mirrored=float(fit.is_mirrored),
             scale=1 + rivals.rescaled.fit.coefficients[0],
             over_other_hand=kinds.margin(kinds.other_hand),
             over_elsewhere=kinds.margin(kinds.distant),
             over_rescaled=rivals.rescaled.margin,
-            over_covered=rivals.covered.margin,
+            over_covered=min(rivals.covered.margin, rivals.partly_covered.margin),
             over_another_liver=rivals.over_another_liver,
             over_any_surface=rivals.over_any_surface,
         )

@@ -8,9 +8,15 @@ from dataclasses import replace
 from statistics import fmean
 from typing import NamedTuple
 
+import numpy as np
+from scipy.special import expit
+
+from liver_completion_ros.geometry.compiled import f32
+from liver_completion_ros.geometry.transforms import frame_along
+from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.estimator import Estimator, Fit
 from liver_completion_ros.registration.null_model import null_log_evidence
-from liver_completion_ros.registration.settings import Settings
+from liver_completion_ros.registration.settings import CoverEdge, Settings
 from liver_completion_ros.registration.threads import in_parallel
 
 _SCALES, _COVERS = ("smaller", "larger"), ("draped", "fat")
@@ -24,34 +30,59 @@ class Rival(NamedTuple):
 class Rivals(NamedTuple):
     rescaled: Rival
     covered: Rival
+    partly_covered: Rival
     over_another_liver: float
     over_any_surface: float
 
 
 def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Settings) -> Rivals:
     """Margins are means over the subsamples, each of which has an estimator and a start."""
+    explanations = settings.explanations
 
     def fits(estimator: Estimator, start: Fit, names: Iterable[str]) -> dict[str, Fit]:
-        own = {name: replace(start, explanation=getattr(settings.explanations, name)) for name in names}
+        own = {name: replace(start, explanation=getattr(explanations, name)) for name in names}
         return dict(zip(own, in_parallel(lambda each: estimator.fit(each, linear=True), [*own.values()]), strict=True))
 
     def margin(name: str, rounds: Sequence[dict[str, Fit]]) -> float:
         return fmean(each["liver"].log_evidence - each[name].log_evidence for each in rounds)
 
-    first = fits(estimators[0], starts[0], settings.explanations._fields)
+    def add_edge(estimator: Estimator, start: Fit, found: dict[str, Fit]) -> None:
+        shape = likeliest_cover(
+            estimator.model, found["liver"], settings.cover_edge, explanations.partly_covered.relief_mm
+        )
+        found |= fits(estimator.with_relief(shape), start, ["partly_covered"])
+
+    first = fits(estimators[0], starts[0], ["liver", *_SCALES, *_COVERS, "reshaped"])
     # A thick cover moves the correspondences, so it is also tried on those of a fit that allows for one.
-    under_cover = estimators[0].fit(replace(starts[0], explanation=settings.explanations.fat, cover_mm=None))
+    under_cover = estimators[0].fit(replace(starts[0], explanation=explanations.fat, cover_mm=None))
     covers = fits(estimators[0], under_cover, ["liver", *_COVERS])
     scale = min(_SCALES, key=lambda name: margin(name, [first]))
     cover = min(_COVERS, key=lambda name: -first[name].log_evidence - covers[name].log_evidence)
     others = zip(estimators[1:], starts[1:], strict=True)
     rounds = [first, *(fits(*each, ["liver", scale, cover, "reshaped"]) for each in others)]
+    in_parallel(lambda each: add_edge(*each), list(zip(estimators, starts, rounds, strict=True)))
     nulls = in_parallel(lambda each: null_log_evidence(each.observations, settings), estimators)
-    # The liver is given the better of its two fits there, or a fit that had merely gone astray would prove a cover.
-    over_cover = max(each["liver"].log_evidence for each in (first, covers)) - covers[cover].log_evidence
+    # That fit may go astray, which proves neither a cover nor that there is none: each side keeps its better result.
+    there = max(each["liver"].log_evidence for each in (first, covers)) - covers[cover].log_evidence
+    here = margin(cover, rounds)
     return Rivals(
         Rival(first[scale], margin(scale, rounds)),
-        Rival(covers[cover], (margin(cover, rounds) + over_cover) / 2),
+        Rival(covers[cover], (here + min(here, there)) / 2),
+        Rival(first["partly_covered"], margin("partly_covered", rounds) + settings.cover_edge.cost),
         margin("reshaped", rounds),
         fmean(each["liver"].log_evidence for each in rounds) - fmean(nulls),
     )
+
+
+def likeliest_cover(model: Model, bare: Fit, edge: CoverEdge, thickness_mm: tuple[float, float]) -> np.ndarray:
+    """Of the covers that end along a line, the one that would add most to a fit: its share of each point and ray.
+
+    It lies on the model's vertices. On the points themselves its slope would explain away their noise.
+    """
+    turns = np.linspace(0, 2 * np.pi, edge.directions, endpoint=False)
+    ways = frame_along(bare.inliers @ model.normals[bare.vertices])[:, :2] @ [np.cos(turns), np.sin(turns)]
+    shares = np.linspace(edge.least_share, 1 - edge.least_share, edge.places)
+    beyond_mm = (model.vertices[bare.linearised.vertices] @ ways)[:, None]
+    beyond_mm = beyond_mm - np.quantile(beyond_mm[: len(bare.vertices), 0], shares, axis=0)
+    shapes = expit((beyond_mm[..., None] / edge.widths_mm).astype(f32)).reshape(len(beyond_mm), -1)
+    return shapes[:, bare.linearised.gains(shapes, *thickness_mm).argmax()]

@@ -121,13 +121,23 @@ class DentPrior(NamedTuple):
     cost: float = 6.0  # for there being one, at that place and of that size
 
 
+class CoverEdge(NamedTuple):
+    """The lines along which a cover may end."""
+
+    directions: int = 16
+    places: int = 9
+    least_share: float = 0.12  # of the points, on either side
+    widths_mm: tuple[float, ...] = (6.0, 13.0)  # of the logistic curve by which it thins out
+    cost: float = 4.0  # for being the best of them: only some fifty differ much
+
+
 class Explanation(NamedTuple):
     """A prior on what was scanned. A pair is a mean and a standard deviation."""
 
     scale: tuple[float, float] = (0.0, 0.012)  # of the scan's size, less one
     scale_tails: float = 4.0
     cover_mm: tuple[float, float] = (0.0, 0.0)  # the thickness of what lies on the liver
-    relief_mm: float = 0.0  # how far the surface departs from the liver's, smoothly
+    relief_mm: tuple[float, float] = (0.0, 0.0)  # how far the surface departs from the liver's, smoothly
     bumps_mm: float = 0.0  # and in detail
     deformation: float = 1.0  # in units of the simulations' usual size
 
@@ -137,9 +147,10 @@ class Explanations(NamedTuple):
     smaller: Explanation = Explanation(scale=(-0.18, 0.05))
     larger: Explanation = Explanation(scale=(0.21, 0.06))
     draped: Explanation = Explanation(cover_mm=(9.0, 2.5))
-    fat: Explanation = Explanation(cover_mm=(6.0, 2.0), relief_mm=6.0)
+    fat: Explanation = Explanation(cover_mm=(6.0, 2.0), relief_mm=(0.0, 6.0))
+    partly_covered: Explanation = Explanation(relief_mm=(12.0, 3.0))  # beyond a `CoverEdge`
     reshaped: Explanation = Explanation(
-        scale=(0.0, 0.08), scale_tails=1e6, relief_mm=7.0, bumps_mm=0.7, deformation=2.0
+        scale=(0.0, 0.08), scale_tails=1e6, relief_mm=(0.0, 7.0), bumps_mm=0.7, deformation=2.0
     )
 
 
@@ -187,7 +198,7 @@ class Tracking(NamedTuple):
     shape: ShapePrior = ShapePrior(weights=(1.0, 1.0), most=(80.0, 80.0), relief_weight=1.0, most_relief=8.0)
     change: Explanation = Explanation(scale=(0.0, 1e-4), deformation=0.03)
     rigid: Explanation = Explanation(scale=(0.0, 1e-4), deformation=1e-4)
-    cover: Explanation = Explanation(scale=(0.0, 1e-4), cover_mm=(0.0, 4.0), relief_mm=1.0, deformation=0.03)
+    cover: Explanation = Explanation(scale=(0.0, 1e-4), cover_mm=(0.0, 4.0), relief_mm=(0.0, 1.0), deformation=0.03)
     step: tuple[float, float] = (0.01, 1.0)  # from one fit to the next, where the view leaves it open: rad and mm
     still_mm: float = 1.0  # That step grows in proportion for a surface that has moved further.
     gate_mm: float = 5.0  # how far from its site a point may be
@@ -206,6 +217,14 @@ class Tracking(NamedTuple):
     blend: float = 0.85  # what is left of the step to a new registration after each frame
 
 
+class Confirmation(NamedTuple):
+    """Of a minute's searches one would pass by chance, so their leads over each rival are added up."""
+
+    first: float = -1.1  # the sum against another liver, before any search
+    most_against: float = 6.0  # A refusal counts only so much, and a sum keeps within limits, so that it can recover.
+    most: float = 12.0
+
+
 class Settings(NamedTuple):
     search: SearchSettings = SearchSettings()
     levels: Levels = Levels()
@@ -213,11 +232,13 @@ class Settings(NamedTuple):
     camera: CameraPrior = CameraPrior()
     shape: ShapePrior = ShapePrior()
     dent: DentPrior = DentPrior()
+    cover_edge: CoverEdge = CoverEdge()
     explanations: Explanations = Explanations()
     null_model: NullModel = NullModel()
     verdict: VerdictSettings = VerdictSettings()
     bounds: BoundSettings = BoundSettings()
     tracking: Tracking = Tracking()
+    confirmation: Confirmation = Confirmation()
 
 
 class Calibration(NamedTuple):

@@ -4,9 +4,9 @@ A plain thread pool over `nogil` kernels, because numba's own `parallel=True` ma
 it at once, as they do in the nodes. `NUMBA_NUM_THREADS` sets the count; the default is the cores that we may use.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import cache
 from typing import TypeVar
 
@@ -42,16 +42,6 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
         if not helper.cancel():
             helper.result()
     return [results[index] for index in range(len(items))]
-
-
-@contextmanager
-def limited_to(count: int) -> Iterator[None]:
-    global THREADS
-    usual, THREADS = THREADS, count
-    try:
-        yield
-    finally:
-        THREADS = usual
 
 
 def one_blas_thread() -> AbstractContextManager:

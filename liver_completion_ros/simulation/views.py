@@ -1,18 +1,16 @@
 """Simulated partial scans of a surface: the paper's, and a depth camera's."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from liver_completion_ros.geometry.raycasting import Scene
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import apply, frame_along, unit
+from liver_completion_ros.geometry.transforms import Move, apply, frame_along, unit
 
 FIXED_VIEWPOINTS = 5
 _STEEPEST_DEGREES = 80.0  # a depth camera gets nothing back from a surface that it only grazes
 _LEAST_SHARE, _MOST_SHARE = 0.10, 0.50
-Move = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)

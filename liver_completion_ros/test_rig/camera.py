@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from rclpy.qos import QoSProfile, ReliabilityPolicy
@@ -20,8 +20,7 @@ CAMERA_FRAME = "camera_depth_optical_frame"
 _LIVER_RED = np.array(0xFFA03C32, np.uint32).view(np.float32)  # opaque, so as a float it is a NaN
 
 
-@dataclass(frozen=True, eq=False)
-class Cloud:
+class Cloud(NamedTuple):
     data: bytes  # a serialized PointCloud2
     T_camera_preop: np.ndarray | None  # None if no liver is in it
 
@@ -33,8 +32,7 @@ class Cloud:
         return cls(data, shot.T_camera_preop if shot.liver_mask.any() else None)
 
 
-@dataclass(frozen=True, eq=False)
-class Sent:
+class Sent(NamedTuple):
     at_s: float
     T_camera_preop: np.ndarray | None
 
@@ -56,8 +54,7 @@ class Camera:
         self.sent[stamp_ns] = Sent(time.monotonic(), view.T_camera_preop)
         writer = Writer()
         writer.time(stamp_ns)
-        start = writer.finish()
-        self.publisher.publish(start + memoryview(view.data)[len(start) :])
+        self.publisher.publish(bytes(writer) + memoryview(view.data)[len(writer) :])
         return stamp_ns
 
     def play(self, views: Sequence[Cloud], rate_hz: float, seconds: float) -> list[int]:

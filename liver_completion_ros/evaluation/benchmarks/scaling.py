@@ -6,8 +6,8 @@ import resource
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -26,15 +26,7 @@ USUAL_SIZES = {"triangles": 200_000, "voxels": 512 * 512 * 100, "points": 640 * 
 _RADII_MM = np.array([100.0, 70.0, 60.0])
 
 
-@dataclass(frozen=True)
-class Scaling:
-    what: str  # triangles, voxels or points
-    size: int
-    seconds: float  # of the processor, summed over its cores; the least of three runs
-    memory_mb: float  # the peak, above what the libraries take
-
-
-def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10) -> list[Scaling]:
+def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10) -> list[dict[str, Any]]:
     """Read a synthetic file of each kind at its usual size and at `factor` times that.
 
     A model is read, repaired and checked, which leaves a surface of bounded size: no later step sees the input's size.
@@ -48,12 +40,13 @@ def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10)
                 # A process's peak memory cannot be reset, and one that the fork server makes inherits none of ours.
                 context = multiprocessing.get_context("forkserver")
                 with ProcessPoolExecutor(1, context, end_with, (os.getpid(),)) as process:
-                    results.append(Scaling(what, size, *process.submit(_measure, what, warm_up, path, reads).result()))
+                    seconds, memory_mb = process.submit(_measure, what, warm_up, path, reads).result()
+                results.append({"what": f"reading {what}", "size": size, "seconds": seconds, "memory_mb": memory_mb})
     return results
 
 
 def _measure(what: str, warm_up: Path, path: Path, reads: int) -> tuple[float, float]:
-    """A run is `reads` reads, so that both sizes are timed for equally long: the best of short runs is partly luck."""
+    """The least processor time of three runs, and the peak memory. `reads` makes both sizes' runs equally long."""
     read = open_scan if what == "points" else load_anatomy
     read(warm_up)
     before_mb, seconds = psutil.Process().memory_info().rss / 1e6, []

@@ -4,7 +4,6 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from statistics import median
@@ -144,7 +143,8 @@ class Benchmarks:
         torch_threads, ours, rows = torch.get_num_threads(), our_method(self._pipeline), []
         points = self._whole_surface(self._trials[0], np.random.default_rng(self._seed))
         for count in sorted({1, threads.THREADS}):
-            with threadpool_limits(count), threads.limited_to(count):
+            threads.THREADS = count  # It ends as it began.
+            with threadpool_limits(count):
                 torch.set_num_threads(count)
                 measures = summarise(self._row, [score(trial, {"": ours}) for trial in self._trials])["methods"][""]
                 search, seconds = timed(go_icp, points, self._bundle.field, tolerance_mm=0.0, budget=100_000_000)
@@ -164,8 +164,7 @@ class Benchmarks:
         return Table("Tracking on 15,000 segmented points", benchmark_tracking(self._pipeline, 15_000, True), note)
 
     def scaling(self) -> Table:
-        rows: list[dict[str, Any]] = [asdict(each) | {"what": f"reading {each.what}"} for each in measure_scaling()]
-        surface, rng = _true_surface(self._trials[0]), np.random.default_rng(self._seed)
+        rows, surface, rng = measure_scaling(), _true_surface(self._trials[0]), np.random.default_rng(self._seed)
         visible = surface.area_vectors @ (self._trials[0].points.mean(axis=0) - surface.centroid) > 0
         for size in (USUAL_SIZES["points"], 10 * USUAL_SIZES["points"]):
             register, points, started = self._pipeline.register, surface.sample(size, rng, visible)[0], process_time()

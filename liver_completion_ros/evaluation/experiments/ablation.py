@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from liver_completion_ros.evaluation.accuracy import trial_of
 from liver_completion_ros.evaluation.experiments.study import Findings, Study
@@ -38,6 +39,7 @@ VARIANTS = {
     "one grade of camera": _changed(camera={"grades": Settings().camera.grades[1:2]}),
     "no heavy tails": _changed(noise={"tails": 1e3}, camera={"blotch_tails": 1e6}),
     "no dents": _changed(dent={"least_mm": 1e3}),
+    "no edge of a cover": _changed(cover_edge={"cost": 1e3}),
     "one subsample": _changed(levels={"subsamples": 1}),
 }
 
@@ -91,8 +93,6 @@ def _accuracy(row: Row, variants: dict[str, Arrays]) -> Table:
 
 
 def _figure(rows: dict[str, dict[str, Arrays]]) -> Any:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(4.5 * max(len(rows), 1), 4.5), layout="constrained")
     for number, (row, variants) in enumerate(rows.items(), 1):
         axes = figure.add_subplot(1, len(rows), number)

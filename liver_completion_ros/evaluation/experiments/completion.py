@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from liver_completion_ros.completion.baseline import OccNet
 from liver_completion_ros.completion.completer import Completer
@@ -46,8 +47,8 @@ def run(study: Study, work: Workspace) -> Findings:
     del samples["displacements"]
 
     trainings = {
-        f"{name} {rotations}": partial(_train, study, architecture, design, rotations, samples, work.folder, name)
-        for (name, (architecture, design)), rotations in product(_networks(study).items(), ("I", "Z", "SO3"))
+        f"{name} {rotations}": partial(_train, study, name, rotations, samples, work.folder)
+        for name, rotations in product(_networks(study), ("I", "Z", "SO3"))
     }
     on_cpu = choose_device(study.device).type == "cpu"
     weights = work.each("training", trainings, side_by_side=on_cpu)
@@ -65,16 +66,8 @@ def _networks(study: Study) -> dict[str, tuple[type[OccupancyNetwork], Design]]:
     return {name + suffix: (architecture, design) for (suffix, design), (name, architecture) in pairs}
 
 
-def _train(
-    study: Study,
-    architecture: type[OccupancyNetwork],
-    design: Design,
-    rotations: str,
-    samples: Arrays,
-    folder: Path,
-    name: str,
-) -> Arrays:
-    said_s = time.monotonic()
+def _train(study: Study, name: str, rotations: str, samples: Arrays, folder: Path) -> Arrays:
+    (architecture, design), said_s = _networks(study)[name], time.monotonic()
 
     def report(step: int) -> None:
         nonlocal said_s
@@ -142,8 +135,6 @@ def _tables(study: Study, cases: dict[str, Arrays]) -> list[Table]:
 
 
 def _figure(study: Study, body: Body, weights: dict[str, Arrays]) -> Any:
-    from matplotlib.figure import Figure
-
     names, (truth, views) = _networks(study), _test_views(study, body, 0)
     figure = Figure(figsize=(2.8 * len(SETTINGS), 2.8 * len(names) + 0.4), layout="constrained")
     figure.suptitle("The first test case, simulated: the scan (red), the truth (grey) and the completion (blue)")

@@ -5,20 +5,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from liver_completion_ros.evaluation.experiments.pictures import Panels
 from liver_completion_ros.evaluation.experiments.study import Findings, Study, mean_and_spread, rank_sum_p
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.evaluation.trials import Truth
-from liver_completion_ros.geometry.transforms import (
-    apply,
-    fit_rigid,
-    frame_along,
-    invert,
-    mean_distance,
-    random_rigid,
-    rigid,
-)
+from liver_completion_ros.geometry.transforms import apply, fit_rigid, frame_along, invert, mean_distance, random_rigid
 from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
 from liver_completion_ros.registration.calibration import FAR_OFF_MM
@@ -29,12 +22,8 @@ from liver_completion_ros.simulation.views import FIXED_VIEWPOINTS, fixed_viewpo
 
 STAGES = {"simulated": 0.8, "phantom": 0.2}
 _RUNS = (("no-completion", 30), ("no-completion", 40), ("no-completion", 50), ("paper", 30))  # with the % visible
-_NAMES = (
-    *(f"{method}, {percent}%" for method, percent in _RUNS),
-    "best, 30%: its rigid pose",
-    "best, 30%: deformed",
-    "the best rigid transform there is",
-)
+_NAMES = [f"{method}, {percent}%" for method, percent in _RUNS]
+_NAMES += ["best, 30%: its rigid pose", "best, 30%: deformed", "the best rigid transform there is"]
 _PAPER, _SHOWN = 3, (0, 3, 4)
 _VIEW_STREAM, _POSE_STREAM = 1, 2
 
@@ -79,7 +68,8 @@ def _register(indices: range, study: Study, truth_of: TruthOf) -> list[Arrays]:
             points = apply(T, _view(study, truth, index, percent))
             result = pipelines[method].register(points)
             # Where a method finds no pose at all, it is scored as if it had only laid the liver on the scan.
-            centred, estimate = rigid(np.eye(3), points.mean(axis=0) - bundle.field.centre), result.unchecked
+            centred, estimate = np.eye(4), result.unchecked
+            centred[:3, 3] = points.mean(axis=0) - bundle.field.centre
             poses.append(invert(T) @ (centred if estimate is None else estimate.T_scan_preop))
             proven.append(result.search is not None and result.search.proven)
         moved = [apply(pose, truth.targets_preop) for pose in poses]
@@ -111,8 +101,6 @@ def _table(source: str, found: Arrays, samples: int) -> Table:
 
 
 def _figure(study: Study, first_truths: dict[str, Truth], found: dict[str, Arrays]) -> Any:
-    from matplotlib.figure import Figure
-
     figure = Figure(figsize=(15, 3.4 * len(found) + 0.4), layout="constrained")
     figure.suptitle("All cases; then the first: its scan (red), the truth (grey, +) and the registered model (blue, o)")
     grid = figure.subplots(len(found), 1 + len(_SHOWN), squeeze=False, width_ratios=[1.5] + [1] * len(_SHOWN))

@@ -14,13 +14,7 @@ import numpy as np
 
 from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.geometry.distance_field import DistanceField
-from liver_completion_ros.registration.search.kernels import (
-    cell_buffers,
-    interpolate,
-    read_cells,
-    trimmed_count,
-    trimmed_sum,
-)
+from liver_completion_ros.registration.search import kernels
 from liver_completion_ros.registration.threads import run_ranges
 
 _ROUNDING_MM = 1e-3  # covers float32
@@ -43,9 +37,8 @@ class Bounder:
     def __init__(self, points: np.ndarray, field: DistanceField, trim: float) -> None:
         self._xyz = np.ascontiguousarray(points.T, dtype=f32)
         self._radii = np.linalg.norm(self._xyz, axis=0)
-        self._dropped = trimmed_count(len(points), trim)
-        self._kept = len(points) - self._dropped
-        self._field, self._values = field, np.ascontiguousarray(field.values, dtype=f32)
+        self._field, self._cost = field, kernels.Cost.of(field, len(points), trim)
+        self._kept = len(points) - self._cost.dropped
         self._steepness, self._slab_minima = _survey(field)
 
     def bound(
@@ -59,8 +52,7 @@ class Bounder:
         boxes = self._translation_boxes(turned, blur, cutoff)
         found = np.zeros((len(rotations), 6))
         found[:, 0] = known_mm**2 * self._kept
-        grid = self._values, f32(self._field.spacing_mm), f32(self._steepness)
-        run_ranges(_bound_range, len(found), turned, blur, boxes, *grid, self._dropped, cutoff, found)
+        run_ranges(_bound_range, len(found), (turned, blur, boxes), self._cost, f32(self._steepness), cutoff, found)
         lower_mm = np.where(found[:, 0] < cutoff, np.sqrt(found[:, 0] / self._kept), cutoff_mm)
         look_ups = int(found[:, 5].sum()) * len(self._radii)
         return CubeBounds(lower_mm, found[:, 1:4] + self._field.origin, found[:, 4], look_ups)
@@ -83,7 +75,7 @@ class Bounder:
             near = np.flatnonzero(minima <= max(far_mm, minima.min()))
             low[axis] = (near[0] - 1) * spacing if near[0] > 0 else -far_mm
             high[axis] = near[-1] * spacing + (spacing if near[-1] < len(minima) - 1 else far_mm)
-        rank = self._dropped + strays - 1
+        rank = self._cost.dropped + strays - 1
         lowest = np.partition(turned + blur[:, None], rank, axis=2)[:, :, rank]
         highest = -np.partition(blur[:, None] - turned, rank, axis=2)[:, :, rank]
         return np.stack([low - lowest, high - highest], axis=1)
@@ -104,29 +96,19 @@ def _survey(field: DistanceField) -> tuple[float, list[np.ndarray]]:
 
 @compiled
 def _bound_range(
-    start: int,
-    stop: int,
-    turned: np.ndarray,
-    blur: np.ndarray,
-    boxes: np.ndarray,
-    values: np.ndarray,
-    spacing_mm: float,
-    steepness: float,
-    dropped: int,
-    cutoff: float,
-    found: np.ndarray,
+    start: int, stop: int, cubes: tuple, cost: kernels.Cost, steepness: float, cutoff: float, found: np.ndarray
 ) -> None:
     """Depth-first branch and bound over boxes of translations, halving the longest side, the better half first.
 
     A row of `found` is the lower bound (on entry, the one known), a translation, its misfit and the boxes visited.
     """
     stack = np.empty((_DEEPEST, 8))  # centre, half sides, lower bound, misfit
-    count = turned.shape[2]
-    scratch = cell_buffers(count), np.empty(count, f32)
+    turned, blur, boxes = cubes
+    buffers = kernels.cell_buffers(turned.shape[2])
     for cube in range(start, stop):
         xyz, cube_blur = turned[cube], blur[cube]
         known, best, visited, top = found[cube, 0], cutoff, 0, 0
-        leaf2 = (_LEAF_SHARE * cube_blur.sum() / count) ** 2
+        leaf2 = (_LEAF_SHARE * cube_blur.mean()) ** 2
         for axis in range(3):
             stack[0, axis] = (boxes[cube, 1, axis] + boxes[cube, 0, axis]) / 2
             stack[0, 3 + axis] = (boxes[cube, 1, axis] - boxes[cube, 0, axis]) / 2
@@ -143,8 +125,8 @@ def _bound_range(
             else:
                 other = stack[top + 1]
                 _halve(box, other)
-                _bound_box(xyz, cube_blur, values, spacing_mm, steepness, dropped, scratch, box)
-                _bound_box(xyz, cube_blur, values, spacing_mm, steepness, dropped, scratch, other)
+                _bound_box(xyz, cube_blur, cost, steepness, buffers, box)
+                _bound_box(xyz, cube_blur, cost, steepness, buffers, other)
                 if (box[6], box[7]) < (other[6], other[7]):
                     for i in range(8):
                         box[i], other[i] = other[i], box[i]
@@ -164,25 +146,17 @@ def _halve(box: np.ndarray, other: np.ndarray) -> None:
 
 @helper
 def _bound_box(
-    xyz: np.ndarray,
-    blur: np.ndarray,
-    values: np.ndarray,
-    spacing_mm: float,
-    steepness: float,
-    dropped: int,
-    scratch: tuple,
-    box: np.ndarray,
+    xyz: np.ndarray, blur: np.ndarray, cost: kernels.Cost, steepness: float, buffers: tuple, box: np.ndarray
 ) -> None:
     """Raise the box's lower bound, and set its misfit."""
-    (cells, places, corners), squares = scratch
-    read_cells(values, spacing_mm, xyz, (box[0], box[1], box[2]), cells, places, corners)
+    (_, places, corners, squares), spacing_mm = buffers, cost.spacing_mm
+    kernels.read_cells(cost, xyz, (box[0], box[1], box[2]), buffers)
     half_diagonal, total = f32(np.sqrt(box[3] ** 2 + box[4] ** 2 + box[5] ** 2)), f32(0)
     for n in range(len(squares)):
-        within = interpolate(places, corners, n)[0]
-        distance = np.sqrt(within * within + places[3, n] ** 2 + places[4, n] ** 2 + places[5, n] ** 2)
+        distance = np.sqrt(kernels.squared_distance(places, corners, n))
         total += distance
         moved2 = (blur[n] + half_diagonal) * (blur[n] + half_diagonal)
         change = steepness * np.sqrt(moved2 + min(f32(2) * moved2, f32(0.75) * spacing_mm * spacing_mm))
         least = max(distance - change, f32(0))
         squares[n] = least * least
-    box[6], box[7] = max(box[6], trimmed_sum(squares, dropped)[0]), total / len(squares)
+    box[6], box[7] = max(box[6], kernels.trimmed_sum(squares, cost.dropped)[0]), total / len(squares)

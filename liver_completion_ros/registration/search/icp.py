@@ -9,13 +9,7 @@ import numpy as np
 from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import rigid
-from liver_completion_ros.registration.search.kernels import (
-    cell_buffers,
-    interpolate,
-    read_cells,
-    trimmed_count,
-    trimmed_sum,
-)
+from liver_completion_ros.registration.search import kernels
 from liver_completion_ros.registration.threads import run_ranges
 
 # A point at distance d from a surface of this radius is held along it with the weight d / radius (Pottmann et al.,
@@ -34,30 +28,18 @@ def icp_many(
     centre = points.mean(axis=0)
     poses = np.ascontiguousarray(rigid(np.eye(3), -field.origin) @ starts @ rigid(np.eye(3), centre))
     xyz = np.ascontiguousarray((points - centre).T, dtype=f32)
-    values, rms_mm = np.ascontiguousarray(field.values, dtype=f32), np.empty(len(poses))
-    dropped = trimmed_count(len(points), trim)
-    lever2 = max(2 * float(np.mean(xyz * xyz)), 1e-6)  # a point's mean squared distance from an axis
-    run_ranges(_fit_range, len(poses), xyz, values, f32(field.spacing_mm), lever2, dropped, iterations, poses, rms_mm)
+    rms_mm = np.empty(len(poses))
+    run_ranges(_fit_range, len(poses), xyz, kernels.Cost.of(field, len(points), trim), iterations, poses, rms_mm)
     return rigid(np.eye(3), field.origin) @ poses @ rigid(np.eye(3), -centre), rms_mm
 
 
 @compiled
 def _fit_range(
-    start: int,
-    stop: int,
-    xyz: np.ndarray,
-    values: np.ndarray,
-    spacing_mm: float,
-    lever2: float,
-    dropped: int,
-    iterations: int,
-    poses: np.ndarray,
-    rms_mm: np.ndarray,
+    start: int, stop: int, xyz: np.ndarray, cost: kernels.Cost, iterations: int, poses: np.ndarray, rms_mm: np.ndarray
 ) -> None:
     """Levenberg-Marquardt: a step that raises the cost is taken back, and tried again with more damping."""
-    count = xyz.shape[1]
-    turned, rows, squares = np.empty_like(xyz), np.empty((7, count), f32), np.empty(count, f32)
-    cells, places, corners = cell_buffers(count)
+    count, lever2 = xyz.shape[1], max(2 * np.mean(xyz * xyz), 1e-6)  # a point's mean squared distance from an axis
+    turned, rows, buffers = np.empty_like(xyz), np.empty((7, count), f32), kernels.cell_buffers(count)
     normal, factor, step, trial = np.empty((6, 7)), np.empty((6, 7)), np.empty(6), np.empty((4, 4))
     for k in range(start, stop):
         pose, best, caution = poses[k], 1e30, 1.0
@@ -67,16 +49,16 @@ def _fit_range(
                 a, b, c = f32(trial[i, 0]), f32(trial[i, 1]), f32(trial[i, 2])
                 for n in range(count):
                     turned[i, n] = a * xyz[0, n] + b * xyz[1, n] + c * xyz[2, n]
-            read_cells(values, spacing_mm, turned, (trial[0, 3], trial[1, 3], trial[2, 3]), cells, places, corners)
-            _linearise(turned, spacing_mm, places, corners, rows, squares)
-            cost, cut = trimmed_sum(squares, dropped)
-            if cost < best:
-                best, caution = cost, max(caution / 2, 0.1)
+            kernels.read_cells(cost, turned, (trial[0, 3], trial[1, 3], trial[2, 3]), buffers)
+            _linearise(turned, cost.spacing_mm, buffers, rows)
+            total, cut = kernels.trimmed_sum(buffers[3], cost.dropped)
+            if total < best:
+                best, caution = total, max(caution / 2, 0.1)
                 _copy(trial, pose)
-                _normal_equations(rows, squares, f32(cut), normal)
+                _normal_equations(rows, buffers[3], f32(cut), normal)
             else:
                 caution *= 10
-            rms_mm[k] = np.sqrt(best / (count - dropped))
+            rms_mm[k] = np.sqrt(best / (count - cost.dropped))
             if iteration == iterations:
                 break
             damping = caution * count * (rms_mm[k] / _CURVATURE_RADIUS_MM + 1e-6)
@@ -86,23 +68,16 @@ def _fit_range(
 
 
 @helper
-def _linearise(
-    turned: np.ndarray,
-    spacing_mm: float,
-    places: np.ndarray,
-    corners: np.ndarray,
-    rows: np.ndarray,
-    squares: np.ndarray,
-) -> None:
+def _linearise(turned: np.ndarray, spacing_mm: float, buffers: tuple, rows: np.ndarray) -> None:
     """Each point's derivatives (by translation, then by rotation about the centroid) and its residual."""
+    _, places, corners, squares = buffers
     for n in range(len(squares)):
-        within = interpolate(places, corners, n)[0]
-        squares[n] = within * within + places[3, n] ** 2 + places[4, n] ** 2 + places[5, n] ** 2
+        squares[n] = kernels.squared_distance(places, corners, n)
         rows[6, n] = np.sqrt(squares[n])
     # The residual is taken unsigned, so inside the liver the gradient turns round with it.
     per_mm, least = f32(1) / spacing_mm, f32(1e-12)
     for n in range(len(squares)):
-        within, gx, gy, gz = interpolate(places, corners, n)
+        within, gx, gy, gz = kernels.interpolate(places, corners, n)
         rows[0, n], rows[1, n], rows[2, n] = gx * within, gy * within, gz * within
     for axis in range(3):
         for n in range(len(squares)):

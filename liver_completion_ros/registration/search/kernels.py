@@ -3,30 +3,36 @@
 The loops are many and short so that each vectorises; only the one that fetches from the grid cannot.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from liver_completion_ros.geometry.compiled import compiled, f32, helper, inlined
+from liver_completion_ros.geometry.distance_field import DistanceField
+
+
+class Cost(NamedTuple):
+    """The sum of the field's squares at some points, less the largest few."""
+
+    values: np.ndarray
+    spacing_mm: float
+    dropped: int
+
+    @staticmethod
+    def of(field: DistanceField, count: int, trim: float) -> "Cost":
+        return Cost(np.ascontiguousarray(field.values, dtype=f32), f32(field.spacing_mm), trimmed_count(count, trim))
 
 
 @compiled
-def cell_buffers(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return np.empty(count, np.uint32), np.empty((6, count), f32), np.empty((4, 2 * count), f32)
+def cell_buffers(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For each point: its cell; its place there and its way out of the grid in mm; the cell's corners; its square."""
+    return np.empty(count, np.uint32), np.empty((6, count), f32), np.empty((4, 2 * count), f32), np.empty(count, f32)
 
 
 @helper
-def read_cells(
-    values: np.ndarray,
-    spacing_mm: float,
-    xyz: np.ndarray,
-    shift: tuple[float, float, float],
-    cells: np.ndarray,
-    places: np.ndarray,
-    corners: np.ndarray,
-) -> None:
-    """Find the cell nearest to each of `xyz + shift`, in the grid's frame, and fetch the values at its corners.
-
-    `places` gets the place in the cell (rows 0-2) and the way from there out of the grid in mm (rows 3-5).
-    """
+def read_cells(cost: Cost, xyz: np.ndarray, shift: tuple[float, float, float], buffers: tuple) -> None:
+    """Find the cell nearest to each of `xyz + shift`, in the grid's frame, and fetch the values at its corners."""
+    (values, spacing_mm, _), (cells, places, corners, _) = cost, buffers
     for n in range(len(cells)):
         cells[n] = 0
     for axis in range(3):
@@ -55,6 +61,12 @@ def interpolate(places: np.ndarray, corners: np.ndarray, n: int) -> tuple[float,
     near, far = a + v * (b - a), c + v * (d - c)
     rise_near, rise_far = da + v * (db - da), dc + v * (dd - dc)
     return near + u * (far - near), far - near, b - a + u * (d - c - b + a), rise_near + u * (rise_far - rise_near)
+
+
+@inlined
+def squared_distance(places: np.ndarray, corners: np.ndarray, n: int) -> float:
+    within = interpolate(places, corners, n)[0]
+    return within * within + places[3, n] ** 2 + places[4, n] ** 2 + places[5, n] ** 2
 
 
 def trimmed_count(count: int, trim: float) -> int:

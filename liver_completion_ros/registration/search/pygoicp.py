@@ -7,13 +7,13 @@ import json
 import math
 import os
 import signal
-import subprocess
 import sys
 import threading
 import weakref
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from subprocess import PIPE, Popen
 from typing import Any
 
 import numpy as np
@@ -41,13 +41,8 @@ class PyGoIcp:
         self._model_points, self._lock = model_points, threading.Lock()
         self._centre = (model_points.min(axis=0) + model_points.max(axis=0)) / 2
         self._scale_mm = float(np.ptp(model_points, axis=0).max()) / 2
-        self._worker = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("pygoicp_worker.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
+        command = [sys.executable, str(Path(__file__).with_name("pygoicp_worker.py"))]
+        self._worker = Popen(command, stdin=PIPE, stdout=PIPE, text=True, start_new_session=True)
         self.close = weakref.finalize(self, _end, self._worker)
         cells = math.ceil(2 * _EXPANSION * self._scale_mm / cell_mm)
         self._ask(model=((model_points - self._centre) / self._scale_mm).tolist(), cells=cells, expansion=_EXPANSION)
@@ -94,7 +89,7 @@ class PyGoIcp:
         raise InputError("solver pygoicp: its process ended (out of memory, or a broken build); choose builtin")
 
 
-def _end(worker: subprocess.Popen) -> None:
+def _end(worker: Popen) -> None:
     with suppress(ProcessLookupError):
         os.killpg(worker.pid, signal.SIGKILL)  # the group holds a search under way too
     worker.communicate()
