@@ -188,7 +188,7 @@ def test_a_search_must_rule_a_cover_out_to_overrule_a_tracker_that_sees_one(rig,
     for thickness_mm in np.linspace(0.5, 4, 8):
         pose = rig.show(scene.frame(surface=covered(tissue, thickness_mm)).xyz_m)
     assert pose is None and rig.status.code == "covered"
-    assert rig.search(shifted(T, 0, 0, -4), replace(ACCEPTED, leads=ACCEPTED.leads | {Reason.COVERED: 4.0})) is None
+    assert rig.search(shifted(T, 0, 0, -4), replace(ACCEPTED, leads=ACCEPTED.leads | {Reason.COVERED: 5.0})) is None
     assert rig.status.code == "covered" and rig.search(shifted(T, 0, 0, -4)) is not None
 
 

@@ -235,9 +235,9 @@ class Registrar:
     def _widened(self, estimate: Estimate, alternatives: list[Rival], fits: list[Fit]) -> Estimate:
         """Its covariance spans each alternative that is this far behind, by its probability."""
         bounds, covariance = self.settings.bounds, estimate.covariance.copy()
-        for fit, margin in alternatives:
+        for fit, margin, spread in alternatives:
             step = estimate.step_to(fit.as_estimate(self.prior))
-            covariance += expit(-margin / bounds.temper) * np.outer(step, step)
+            covariance += spread * expit(-margin / bounds.temper) * np.outer(step, step)
         left_mm = bounds.per_residual * np.mean([fit.residual_mm for fit in fits])
         bent_mm = bounds.per_deformation * mean_distance(estimate.warp.move(self.prior.probes), self.prior.probes)
         covariance[3:6, 3:6] += (bounds.model_error_mm**2 + left_mm**2 + bent_mm**2 / 3) * np.eye(3)

@@ -25,6 +25,7 @@ _SCALES, _COVERS = ("smaller", "larger"), ("draped", "fat")
 class Rival(NamedTuple):
     fit: Fit
     margin: float  # the liver's log evidence less this one's
+    spread: float = 1.0  # the factor on its variance in the bounds
 
 
 class Rivals(NamedTuple):
@@ -37,7 +38,7 @@ class Rivals(NamedTuple):
 
 def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Settings) -> Rivals:
     """Margins are means over the subsamples, each of which has an estimator and a start."""
-    explanations = settings.explanations
+    explanations, edge = settings.explanations, settings.cover_edge
 
     def fits(estimator: Estimator, start: Fit, names: Iterable[str]) -> dict[str, Fit]:
         own = {name: replace(start, explanation=getattr(explanations, name)) for name in names}
@@ -47,9 +48,7 @@ def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Se
         return fmean(each["liver"].log_evidence - each[name].log_evidence for each in rounds)
 
     def add_edge(estimator: Estimator, start: Fit, found: dict[str, Fit]) -> None:
-        shape = likeliest_cover(
-            estimator.model, found["liver"], settings.cover_edge, explanations.partly_covered.relief_mm
-        )
+        shape = likeliest_cover(estimator.model, found["liver"], edge, explanations.partly_covered.relief_mm)
         found |= fits(estimator.with_relief(shape), start, ["partly_covered"])
 
     first = fits(estimators[0], starts[0], ["liver", *_SCALES, *_COVERS, "reshaped"])
@@ -62,13 +61,13 @@ def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Se
     rounds = [first, *(fits(*each, ["liver", scale, cover, "reshaped"]) for each in others)]
     in_parallel(lambda each: add_edge(*each), list(zip(estimators, starts, rounds, strict=True)))
     nulls = in_parallel(lambda each: null_log_evidence(each.observations, settings), estimators)
-    # That fit may go astray, which proves neither a cover nor that there is none: each side keeps its better result.
+    # That fit may go astray, which proves nothing. So it counts little, and each side keeps its better result.
     there = max(each["liver"].log_evidence for each in (first, covers)) - covers[cover].log_evidence
     here = margin(cover, rounds)
     return Rivals(
         Rival(first[scale], margin(scale, rounds)),
-        Rival(covers[cover], (here + min(here, there)) / 2),
-        Rival(first["partly_covered"], margin("partly_covered", rounds) + settings.cover_edge.cost),
+        Rival(covers[cover], (3 * here + min(here, there)) / 4),
+        Rival(first["partly_covered"], margin("partly_covered", rounds) + edge.cost, edge.spread),
         margin("reshaped", rounds),
         fmean(each["liver"].log_evidence for each in rounds) - fmean(nulls),
     )

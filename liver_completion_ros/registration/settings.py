@@ -129,6 +129,7 @@ class CoverEdge(NamedTuple):
     least_share: float = 0.12  # of the points, on either side
     widths_mm: tuple[float, ...] = (6.0, 13.0)  # of the logistic curve by which it thins out
     cost: float = 4.0  # for being the best of them: only some fifty differ much
+    spread: float = 3.0  # the factor on its variance in the bounds: on the liver's correspondences it moves too little
 
 
 class Explanation(NamedTuple):
@@ -167,7 +168,7 @@ class VerdictSettings(NamedTuple):
     # far off, so the scan must rule it out. A cover or a scale is allowed for in the bounds until the scan proves it.
     elsewhere_odds: float = -8.0
     mirrored_odds: float = -8.0
-    covered_odds: float = 3.0
+    covered_odds: float = 4.0
     scale_odds: tuple[float, float] = (1.0, -0.5)  # against smaller, and larger: a fit finds every scan about 2% small
     # Of `Evidence.score`, by logistic regression on simulated scans of four livers and of other people's.
     weights: tuple[float, ...] = (-3.6, 0.21, 1.34, 2.5, -1.63, -2.3, -45.0)
