@@ -146,17 +146,19 @@ def test_the_ablation_calibrates_and_scores_each_variant(run):
 
 
 def test_each_variant_of_the_ablation_lacks_its_part(demo_bundle, demo_body):
-    rows, found = SimulatedRows(demo_bundle, 0), {}
+    rows, found, bounds = SimulatedRows(demo_bundle, 0), {}, {}
     trial = trial_of(rows.row("stereo", 1), 0, 0)
     for name, settings in VARIANTS.items():
         result = Pipeline(demo_bundle, None, "cpu", Calibration(settings=settings)).register(
             trial.points, trial.viewpoint
         )
         found[name] = result.unchecked.move(trial.truth.targets_preop)
+        bounds[name] = result.unchecked.error_bound_mm(trial.truth.targets_preop)
         assert (result.search is None) == (name == "no Go-ICP")
         assert (len(result.unchecked.coefficients) == 3) == (name == "no deformation")
-    for name in found.keys() - {"best", "no Go-ICP", "no dents"}:
+    for name in found.keys() - {"best", "no Go-ICP", "no dents", "no edge of a cover"}:
         assert np.abs(found[name] - found["best"]).max() > 0.01, name
+    assert (bounds["no edge of a cover"] < bounds["best"]).all()
 
 
 @pytest.mark.parametrize(
