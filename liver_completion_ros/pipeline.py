@@ -116,7 +116,11 @@ class _Found(NamedTuple):
 
 
 def _find_liver(
-    registrar: Registrar, segments: Segments, completion: Completion | None, seed: np.ndarray | None, seconds: dict
+    registrar: Registrar,
+    segments: Segments,
+    completion: Completion | None,
+    seed: np.ndarray | None,
+    seconds: dict[str, float],
 ) -> _Found | None:
     """The liver that explains the most of the frame. Only that is judged, for some part of any liver fits any other."""
     best, search = None, None

@@ -37,7 +37,12 @@ def check_destination(out: Path, bag: Path, overwrite: bool) -> None:
 
 
 def replay_bag(
-    pipeline: Pipeline, bag: BagReader, topic: str, out: Path, settings: LiveSettings, on_frame: Callable
+    pipeline: Pipeline,
+    bag: BagReader,
+    topic: str,
+    out: Path,
+    settings: LiveSettings,
+    on_frame: Callable[[Record], None],
 ) -> list[Record]:
     """Run every cloud of `topic`. The results appear in `out` only once all of them are written."""
     bundle, records = pipeline.registrar.bundle, []

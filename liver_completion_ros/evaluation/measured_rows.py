@@ -54,7 +54,13 @@ class MeasuredScan:
     """`label` stands for the file in reports. With no truth, the scan is of something that is no liver."""
 
     def __init__(
-        self, path: Path, label: str, bundle: Bundle, truth: Truth | None, units: str | None, viewpoint: tuple | None
+        self,
+        path: Path,
+        label: str,
+        bundle: Bundle,
+        truth: Truth | None,
+        units: str | None,
+        viewpoint: tuple[float, float, float] | None,
     ) -> None:
         scan = open_scan(path, units)
         if len(scan.points) < _LEAST_POINTS:

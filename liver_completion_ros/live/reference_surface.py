@@ -83,7 +83,7 @@ class ReferenceSurface:
             start = fit = self._fit(sight, start, self.registered.coefficients)
             if sight.off_mm < own.settled_mm + 2 * np.sqrt(sight.variances.mean()):
                 break
-        excess = np.mean(fit.distances_mm**2 - sight.variances - self._variances[sight.seen])
+        excess = np.mean(fit.linearised.distances_mm**2 - sight.variances - self._variances[sight.seen])
         return Change(fit, sight, float(np.sqrt(max(excess, 0.0))))
 
     def as_cover(self, change: Change) -> Fit | None:

@@ -29,6 +29,14 @@ class Model(NamedTuple):
     hub_columns: np.ndarray  # (6, hubs): their places and normals
 
 
+class _Out(NamedTuple):
+    distances: np.ndarray
+    directions: np.ndarray
+    at_rest: np.ndarray  # This and the next two are scratch.
+    normal: np.ndarray
+    costs: np.ndarray
+
+
 def build_model(prior: Prior, field: DistanceField) -> Model:
     vertices = prior.surface.vertices
     normals = unit(field.gradient(vertices))
@@ -67,16 +75,16 @@ def match(
     `under` holds each point's vertex (-1 at first) and is updated. Vertices turned away from `facing` cost extra,
     so that a thin lobe is not matched from behind. Unless `afresh`, the search only walks on from the last vertex.
     """
-    out = np.empty(len(points)), np.empty((len(points), 3)), np.empty(3), np.empty(3), np.empty(len(model.hubs), f32)
+    out = _Out(np.empty(len(points)), np.empty((len(points), 3)), np.empty(3), np.empty(3), model.hubs.astype(f32))
     _match(model, points, a.astype(f32), facing, under, afresh, out)
-    return out[:2]
+    return out.distances, out.directions
 
 
 @helper
 def _match(
-    model: Model, points: np.ndarray, a32: np.ndarray, facing: np.ndarray, under: np.ndarray, afresh: bool, out: tuple
+    model: Model, points: np.ndarray, a32: np.ndarray, facing: np.ndarray, under: np.ndarray, afresh: bool, out: _Out
 ) -> None:
-    distances, directions, at_rest, normal, costs = out  # The last three are scratch.
+    distances, directions, at_rest, normal, costs = out
     for i in range(len(points)):
         vertex = under[i]
         _take_back(model, points[i], vertex, a32, at_rest)

@@ -19,7 +19,16 @@ from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.dents import RADII_MM
 from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.gauss_newton import NOISE, SMOOTH, Anchor, Data, Linearised, Priors, gauss_newton
+from liver_completion_ros.registration.gauss_newton import (
+    NOISE,
+    SMOOTH,
+    Anchor,
+    Data,
+    Linearised,
+    Priors,
+    Unknowns,
+    gauss_newton,
+)
 from liver_completion_ros.registration.observations import RAY_SAMPLES_MM, Observations, Rays
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.settings import Explanation, Level, Settings
@@ -43,12 +52,18 @@ class Hypothesis:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Fit(Hypothesis):
     log_evidence: float
-    vertices: np.ndarray  # the one under each point
-    inliers: np.ndarray  # the probability that each point is on the liver
-    distances_mm: np.ndarray
     dent_mm: np.ndarray
     pivot: np.ndarray  # in the pre-operative frame
     linearised: Linearised  # in a turn of the scan about `pivot` and a shift, then the coefficients, then the fields
+
+    @property
+    def inliers(self) -> np.ndarray:
+        return self.linearised.inliers
+
+    @property
+    def vertices(self) -> np.ndarray:
+        """The one under each point."""
+        return self.linearised.vertices[: len(self.inliers)]
 
     @property
     def is_mirrored(self) -> bool:
@@ -57,7 +72,7 @@ class Fit(Hypothesis):
     @property
     def residual_mm(self) -> float:
         """The standard deviation of the points' distances from the liver, outliers apart."""
-        return float(np.sqrt(np.cov(self.distances_mm, aweights=self.inliers + 1e-6)))
+        return float(np.sqrt(np.cov(self.linearised.distances_mm, aweights=self.inliers + 1e-6)))
 
     def as_estimate(self, prior: Prior) -> Estimate:
         root = self.linearised.root[:, : 6 + len(self.coefficients)].astype(float)
@@ -154,8 +169,7 @@ class Estimator:
         anchor = anchor._replace(T_preop_scan=anchor.T_preop_scan @ T_scan_centred)
         problem = self.model, data, priors, anchor, self._settings.noise, self.level, linear
         T = start.T_preop_scan @ T_scan_centred
-        log_evidence, (T, state, scales, points, linearised) = gauss_newton(*problem, (T, state, scales))
-        found = start.explanation, T @ invert(T_scan_centred), state[6:end], scales, state[shared]
-        more = dict(zip(("vertices", "inliers", "distances_mm"), points, strict=True))
-        more["cover_mm"], more["dent_mm"] = state[groups == COVER][0], state[groups == DENT][: len(RADII_MM)]
-        return Fit(*found, log_evidence=log_evidence, pivot=T[:3, 3], linearised=linearised, **more)
+        log_evidence, (T, state, scales), linearised = gauss_newton(*problem, Unknowns(T, state, scales))
+        cover_mm, dent_mm = state[groups == COVER][0], state[groups == DENT][: len(RADII_MM)]
+        found = start.explanation, T @ invert(T_scan_centred), state[6:end], scales, state[shared], cover_mm
+        return Fit(*found, log_evidence=log_evidence, dent_mm=dent_mm, pivot=T[:3, 3], linearised=linearised)

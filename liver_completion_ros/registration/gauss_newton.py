@@ -46,6 +46,12 @@ class Priors(NamedTuple):
     most: np.ndarray  # (groups,): the largest scale, as a multiple of the usual
 
 
+class Unknowns(NamedTuple):
+    T: np.ndarray  # from the data's frame into the pre-operative one
+    state: np.ndarray
+    scales: np.ndarray
+
+
 class Linearised(NamedTuple):
     """A fit's least-squares problem. The Jacobian's rows and the residuals are multiplied by the factors."""
 
@@ -55,6 +61,8 @@ class Linearised(NamedTuple):
     residuals: np.ndarray
     gradient: np.ndarray
     vertices: np.ndarray  # the one under each row
+    inliers: np.ndarray  # the probability that each point is on the liver
+    distances_mm: np.ndarray  # of each point from it
 
     def gains(self, shapes: np.ndarray, mean: float, deviation: float) -> np.ndarray:
         """What each column would add to the log evidence, as one more field whose size has this Gaussian prior."""
@@ -67,8 +75,8 @@ class Linearised(NamedTuple):
 
 @compiled
 def gauss_newton(
-    model: Model, data: Data, prior: Priors, anchor: Anchor, noise: Noise, level: Level, is_linear: bool, start: tuple
-) -> tuple[float, tuple]:
+    model: Model, data: Data, prior: Priors, anchor: Anchor, noise: Noise, level: Level, linear: bool, start: Unknowns
+) -> tuple[float, Unknowns, Linearised]:
     """The greatest evidence that it meets, and all that goes with it. It changes `start`."""
     T, state, scales = start
     size, (count, field_count) = len(state), data.fields.shape
@@ -80,7 +88,7 @@ def gauss_newton(
     facing = _facing(match(model, placed, state[6:shape_end], facing, vertices[:points], True)[1])
     settled, is_warm, most, stride = False, (state[shape_end:][:smooth] != 0).any(), 0.0, 1.0
     for iteration in range(level.most_iterations + 1):
-        if iteration == 0 or not is_linear:
+        if iteration == 0 or not linear:
             # The smooth error lies along the line of sight. Along the normals it would round off the liver's creases
             # and ridges, and so let any patch fit anywhere.
             sizes = state[shape_end:].astype(f32)
@@ -94,7 +102,7 @@ def gauss_newton(
             facing = _facing(normals[:points])
             chosen = _nearest_samples(data.rays, T, points, distances, normals)
             plain = distances[chosen].astype(f32) + errors - data.fields @ state[shape_end:].astype(f32)
-            _fill_jacobian(model, (chosen, placed, normals, vertices, sights), T, data.fields, smooth, jacobian)
+            _fill_jacobian(model, chosen, placed, normals, vertices, sights, T, data.fields, smooth, jacobian)
         noise_mm = scales[NOISE] if is_warm else max(scales[NOISE], level.wary_mm * 0.7**iteration)
         factors, inliers, log_evidence = weigh(plain, noise_mm, data.rays, noise)
         rows, residuals = jacobian * factors.reshape(-1, 1), plain * factors
@@ -112,10 +120,8 @@ def gauss_newton(
             log_evidence += _log_scale_prior(scales[group], prior.usual[grade, group], prior.weights[group])
         if iteration <= 1 or log_evidence > most or len(anchor.precision):
             measured = distances[:points] + errors[:points] * (normals[:points] * sights).sum(axis=1)
-            at_points = vertices[:points].copy(), inliers[:points], measured
-            linearised = Linearised(root, rows, factors, residuals, gradient, vertices[chosen])
-            best = T.copy(), state.copy(), scales.copy(), at_points, linearised
-            most = log_evidence
+            at = Linearised(root, rows, factors, residuals, gradient, vertices[chosen], inliers[:points], measured)
+            most, best = log_evidence, Unknowns(T.copy(), state.copy(), scales.copy())
         if is_last:
             break
         # Points swap their vertices at each step, so that full steps may circle or overshoot.
@@ -133,7 +139,7 @@ def gauss_newton(
         misfits = noise_mm * (factors * plain)[:points]
         freedom = max(inliers[:points].sum() - (6 + fixed) * points / (points + data.rays.grazes.sum()), 0.0)
         scales[NOISE] = max(np.sqrt((misfits @ misfits + 4) / (freedom + 4)), noise.least_mm)
-    return most, best
+    return most, best, at
 
 
 @compiled
@@ -245,10 +251,18 @@ def _nearest_samples(rays: Rays, T: np.ndarray, points: int, distances: np.ndarr
 
 @helper
 def _fill_jacobian(
-    model: Model, matches: tuple, T: np.ndarray, fields: np.ndarray, smooth: int, rows: np.ndarray
+    model: Model,
+    chosen: np.ndarray,
+    placed: np.ndarray,
+    normals: np.ndarray,
+    vertices: np.ndarray,
+    sights: np.ndarray,
+    T: np.ndarray,
+    fields: np.ndarray,
+    smooth: int,
+    rows: np.ndarray,
 ) -> None:
     """How each residual changes with each unknown. The first `smooth` fields lie along the sights."""
-    chosen, placed, normals, vertices, sights = matches
     shape_end = rows.shape[1] - fields.shape[1]
     for at in range(len(chosen)):
         i, row = chosen[at], rows[at]

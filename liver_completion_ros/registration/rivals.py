@@ -47,9 +47,9 @@ def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Se
     def margin(name: str, rounds: Sequence[dict[str, Fit]]) -> float:
         return fmean(each["liver"].log_evidence - each[name].log_evidence for each in rounds)
 
-    def add_edge(estimator: Estimator, start: Fit, found: dict[str, Fit]) -> None:
+    def with_edge(estimator: Estimator, start: Fit, found: dict[str, Fit]) -> dict[str, Fit]:
         shape = likeliest_cover(estimator.model, found["liver"], edge, explanations.partly_covered.relief_mm)
-        found |= fits(estimator.with_relief(shape), start, ["partly_covered"])
+        return found | fits(estimator.with_relief(shape), start, ["partly_covered"])
 
     first = fits(estimators[0], starts[0], ["liver", *_SCALES, *_COVERS, "reshaped"])
     # A thick cover moves the correspondences, so it is also tried on those of a fit that allows for one.
@@ -59,7 +59,7 @@ def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Se
     cover = min(_COVERS, key=lambda name: -first[name].log_evidence - covers[name].log_evidence)
     others = zip(estimators[1:], starts[1:], strict=True)
     rounds = [first, *(fits(*each, ["liver", scale, cover, "reshaped"]) for each in others)]
-    in_parallel(lambda each: add_edge(*each), list(zip(estimators, starts, rounds, strict=True)))
+    rounds = in_parallel(lambda each: with_edge(*each), list(zip(estimators, starts, rounds, strict=True)))
     nulls = in_parallel(lambda each: null_log_evidence(each.observations, settings), estimators)
     # That fit may go astray, which proves nothing. So it counts little, and each side keeps its better result.
     there = max(each["liver"].log_evidence for each in (first, covers)) - covers[cover].log_evidence
@@ -67,7 +67,7 @@ def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Se
     return Rivals(
         Rival(first[scale], margin(scale, rounds)),
         Rival(covers[cover], (3 * here + min(here, there)) / 4),
-        Rival(first["partly_covered"], margin("partly_covered", rounds) + edge.cost, edge.spread),
+        Rival(rounds[0]["partly_covered"], margin("partly_covered", rounds) + edge.cost, edge.spread),
         margin("reshaped", rounds),
         fmean(each["liver"].log_evidence for each in rounds) - fmean(nulls),
     )

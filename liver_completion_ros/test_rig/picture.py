@@ -22,7 +22,12 @@ def marker_triangles(marker: Any) -> np.ndarray:
 
 
 def draw(
-    path: Path, scan: np.ndarray, completion: np.ndarray, model: list, targets: np.ndarray, truth: np.ndarray
+    path: Path,
+    scan: np.ndarray,
+    completion: np.ndarray,
+    model: list[np.ndarray],
+    targets: np.ndarray,
+    truth: np.ndarray,
 ) -> None:
     """`model` holds the triangles of the liver, then of each structure. All is in the camera's frame."""
     figure = Figure(figsize=(12, 3.4), layout="constrained")
