@@ -1,13 +1,9 @@
-"""How triangles, and other things with links, hang together.
-
-Edge 3 f + k runs from corner k of face f to its next corner.
-"""
+"""How triangles, and other things with links, hang together."""
 
 import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import connected_components, dijkstra
 
-from liver_completion_ros.geometry.compiled import compiled
 from liver_completion_ros.geometry.surface import Surface
 
 
@@ -17,9 +13,16 @@ def orient(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray
     Only an edge with exactly two faces joins them, so fins and inner walls are pieces of their own. Faces that agree
     already are turned together, so a twist in one place turns nothing elsewhere.
     """
-    uses, mates, balances = _pair_edges(np.ascontiguousarray(faces, np.int64), vertex_count)
-    edges = np.flatnonzero((uses == 2) & (mates > np.arange(len(mates), dtype=np.int32)))
-    links, agree = np.column_stack([edges // 3, mates[edges] // 3]), balances[edges] == 0
+    starts, ends = _edges(faces)
+    numbers, sides = np.arange(len(starts)), (np.minimum(starts, ends), np.maximum(starts, ends))
+
+    def tally(values: np.ndarray) -> np.ndarray:
+        """For each edge, the sum over all that join the same two vertices."""
+        return csr_matrix((values, sides), (vertex_count, vertex_count))[sides].A1
+
+    mates = tally(numbers) - numbers
+    edges = np.flatnonzero((tally(np.ones_like(starts)) == 2) & (mates > numbers))
+    links, agree = np.column_stack([edges // 3, mates[edges] // 3]), starts[edges] == ends[mates[edges]]
     patch = components(links[agree], len(faces))
     borders, count = patch[links[~agree]], patch.max() + 1
     piece = components(borders, count)
@@ -31,10 +34,15 @@ def orient(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray
 
 def rims(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray]:
     """The edges (n, 2) that are run along more often one way than the other, and the hole that each belongs to."""
-    balances = _pair_edges(np.ascontiguousarray(faces, np.int64), vertex_count)[2]
-    loose = np.flatnonzero(balances > 0)
-    edges = np.unique(np.column_stack([faces[loose // 3, loose % 3], faces[loose // 3, (loose + 1) % 3]]), axis=0)
+    runs = csr_matrix((np.ones(faces.size, np.int32), _edges(faces)), (vertex_count, vertex_count))
+    edges = np.column_stack((runs > runs.T).nonzero())
     return edges, np.unique(components(edges, vertex_count)[edges[:, 0]], return_inverse=True)[1]
+
+
+def _edges(faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Their starts and ends. Edge 3 f + k runs from corner k of face f to its next corner."""
+    faces = faces.astype(np.int32)
+    return faces.ravel(), np.roll(faces, -1, axis=1).ravel()
 
 
 def proper(faces: np.ndarray) -> np.ndarray:
@@ -71,32 +79,3 @@ def compact(vertices: np.ndarray, faces: np.ndarray) -> Surface:
     used = np.zeros(len(vertices), bool)
     used[faces] = True
     return Surface(vertices[used], (np.cumsum(used) - 1)[faces])
-
-
-@compiled
-def _pair_edges(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each edge: its uses; its mate, if it has two; and how many more of them run its way than against it."""
-    count = 3 * len(faces)
-    first, following, upper = np.full(vertex_count, -1, np.int32), np.empty(count, np.int32), np.empty(count, np.int32)
-    uses, mates, balances = np.empty(count, np.int32), np.empty(count, np.int32), np.empty(count, np.int32)
-    for edge in range(count):  # a linked list for each lower end
-        a, b = faces[edge // 3, edge % 3], faces[edge // 3, (edge + 1) % 3]
-        following[edge], first[min(a, b)] = first[min(a, b)], edge
-        upper[edge], balances[edge] = max(a, b), np.sign(b - a)
-    tallies = np.zeros((vertex_count, 3), np.int64)
-    for lower in range(vertex_count):
-        for step in range(3):  # tally by the upper end, read the tallies, clear them
-            edge = first[lower]
-            while edge >= 0:
-                end = upper[edge]
-                if step == 0:
-                    tallies[end, 0] += 1
-                    tallies[end, 1] += edge
-                    tallies[end, 2] += balances[edge]
-                elif step == 1:
-                    uses[edge], mates[edge] = tallies[end, 0], tallies[end, 1] - edge
-                    balances[edge] *= tallies[end, 2]
-                else:
-                    tallies[end, 0] = tallies[end, 1] = tallies[end, 2] = 0
-                edge = following[edge]
-    return uses, mates, balances
