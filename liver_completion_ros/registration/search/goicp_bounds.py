@@ -7,8 +7,8 @@ apart. The slope is also at most 1 along each axis, which gives sqrt(3) d. Both 
 where the field is the length of (its value at the nearest place in the grid, the way there).
 """
 
+from functools import lru_cache
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -31,6 +31,12 @@ class CubeBounds(NamedTuple):
     look_ups: int
 
 
+class _Cubes(NamedTuple):
+    turned: np.ndarray  # (cubes, 3, n): the points, under the rotation at each cube's centre
+    blur: np.ndarray  # (cubes, n): how far the cube's other rotations may move each point
+    boxes: np.ndarray  # (cubes, 2, 3): the translations to search
+
+
 class Bounder:
     """Lower bounds for poses `R @ point + t` of `points`, which are best centred on the origin."""
 
@@ -49,10 +55,10 @@ class Bounder:
         chords = 2 * np.sin(np.minimum(np.sqrt(3) * half_sides, np.pi) / 2)
         blur = chords.astype(f32)[:, None] * self._radii + f32(_ROUNDING_MM)
         cutoff = cutoff_mm**2 * self._kept
-        boxes = self._translation_boxes(turned, blur, cutoff)
+        cubes = _Cubes(turned, blur, self._translation_boxes(turned, blur, cutoff))
         found = np.zeros((len(rotations), 6))
         found[:, 0] = known_mm**2 * self._kept
-        run_ranges(_bound_range, len(found), (turned, blur, boxes), self._cost, f32(self._steepness), cutoff, found)
+        run_ranges(_bound_range, len(found), cubes, self._cost, f32(self._steepness), cutoff, found)
         lower_mm = np.where(found[:, 0] < cutoff, np.sqrt(found[:, 0] / self._kept), cutoff_mm)
         look_ups = int(found[:, 5].sum()) * len(self._radii)
         return CubeBounds(lower_mm, found[:, 1:4] + self._field.origin, found[:, 4], look_ups)
@@ -81,37 +87,32 @@ class Bounder:
         return np.stack([low - lowest, high - highest], axis=1)
 
 
-_surveys: WeakKeyDictionary[DistanceField, tuple[float, list[np.ndarray]]] = WeakKeyDictionary()
-
-
+@lru_cache(maxsize=2)
 def _survey(field: DistanceField) -> tuple[float, list[np.ndarray]]:
     """How much faster than a distance the field can change, and its least value in each slab along each axis."""
-    if field not in _surveys:
-        slope = max(float(np.abs(np.diff(field.values, axis=axis)).max()) for axis in range(3)) / field.spacing_mm
-        # Steeper than 1 is no distance (a sign is wrong somewhere), and then only the slope itself can be relied on.
-        steepness = max(slope, 1.0) if slope < 1.001 else np.sqrt(3) * slope
-        _surveys[field] = steepness, [field.values.min(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
-    return _surveys[field]
+    slope = max(float(np.abs(np.diff(field.values, axis=axis)).max()) for axis in range(3)) / field.spacing_mm
+    # Steeper than 1 is no distance (a sign is wrong somewhere), and then only the slope itself can be relied on.
+    steepness = max(slope, 1.0) if slope < 1.001 else np.sqrt(3) * slope
+    return steepness, [field.values.min(axis=others) for others in ((1, 2), (0, 2), (0, 1))]
 
 
 @compiled
 def _bound_range(
-    start: int, stop: int, cubes: tuple, cost: kernels.Cost, steepness: float, cutoff: float, found: np.ndarray
+    start: int, stop: int, cubes: _Cubes, cost: kernels.Cost, steepness: float, cutoff: float, found: np.ndarray
 ) -> None:
     """Depth-first branch and bound over boxes of translations, halving the longest side, the better half first.
 
     A row of `found` is the lower bound (on entry, the one known), a translation, its misfit and the boxes visited.
     """
     stack = np.empty((_DEEPEST, 8))  # centre, half sides, lower bound, misfit
-    turned, blur, boxes = cubes
-    buffers = kernels.cell_buffers(turned.shape[2])
+    buffers = kernels.cell_buffers(cubes.turned.shape[2])
     for cube in range(start, stop):
-        xyz, cube_blur = turned[cube], blur[cube]
+        xyz, blur, corners = cubes.turned[cube], cubes.blur[cube], cubes.boxes[cube]
         known, best, visited, top = found[cube, 0], cutoff, 0, 0
-        leaf2 = (_LEAF_SHARE * cube_blur.mean()) ** 2
+        leaf2 = (_LEAF_SHARE * blur.mean()) ** 2
         for axis in range(3):
-            stack[0, axis] = (boxes[cube, 1, axis] + boxes[cube, 0, axis]) / 2
-            stack[0, 3 + axis] = (boxes[cube, 1, axis] - boxes[cube, 0, axis]) / 2
+            stack[0, axis] = (corners[1, axis] + corners[0, axis]) / 2
+            stack[0, 3 + axis] = (corners[1, axis] - corners[0, axis]) / 2
         stack[0, 6] = known if min(stack[0, 3], stack[0, 4], stack[0, 5]) >= 0 else cutoff
         stack[0, 7] = found[cube, 4] = 1e30
         while top >= 0:
@@ -125,8 +126,8 @@ def _bound_range(
             else:
                 other = stack[top + 1]
                 _halve(box, other)
-                _bound_box(xyz, cube_blur, cost, steepness, buffers, box)
-                _bound_box(xyz, cube_blur, cost, steepness, buffers, other)
+                _bound_box(xyz, blur, cost, steepness, buffers, box)
+                _bound_box(xyz, blur, cost, steepness, buffers, other)
                 if (box[6], box[7]) < (other[6], other[7]):
                     for i in range(8):
                         box[i], other[i] = other[i], box[i]
@@ -146,14 +147,14 @@ def _halve(box: np.ndarray, other: np.ndarray) -> None:
 
 @helper
 def _bound_box(
-    xyz: np.ndarray, blur: np.ndarray, cost: kernels.Cost, steepness: float, buffers: tuple, box: np.ndarray
+    xyz: np.ndarray, blur: np.ndarray, cost: kernels.Cost, steepness: float, buffers: kernels.Buffers, box: np.ndarray
 ) -> None:
     """Raise the box's lower bound, and set its misfit."""
-    (_, places, corners, squares), spacing_mm = buffers, cost.spacing_mm
+    squares, spacing_mm = buffers.squares, cost.spacing_mm
     kernels.read_cells(cost, xyz, (box[0], box[1], box[2]), buffers)
     half_diagonal, total = f32(np.sqrt(box[3] ** 2 + box[4] ** 2 + box[5] ** 2)), f32(0)
     for n in range(len(squares)):
-        distance = np.sqrt(kernels.squared_distance(places, corners, n))
+        distance = np.sqrt(kernels.squared_distance(buffers.places, buffers.corners, n))
         total += distance
         moved2 = (blur[n] + half_diagonal) * (blur[n] + half_diagonal)
         change = steepness * np.sqrt(moved2 + min(f32(2) * moved2, f32(0.75) * spacing_mm * spacing_mm))

@@ -51,11 +51,11 @@ def _fit_range(
                     turned[i, n] = a * xyz[0, n] + b * xyz[1, n] + c * xyz[2, n]
             kernels.read_cells(cost, turned, (trial[0, 3], trial[1, 3], trial[2, 3]), buffers)
             _linearise(turned, cost.spacing_mm, buffers, rows)
-            total, cut = kernels.trimmed_sum(buffers[3], cost.dropped)
+            total, cut = kernels.trimmed_sum(buffers.squares, cost.dropped)
             if total < best:
                 best, caution = total, max(caution / 2, 0.1)
                 _copy(trial, pose)
-                _normal_equations(rows, buffers[3], f32(cut), normal)
+                _normal_equations(rows, buffers.squares, f32(cut), normal)
             else:
                 caution *= 10
             rms_mm[k] = np.sqrt(best / (count - cost.dropped))
@@ -68,9 +68,9 @@ def _fit_range(
 
 
 @helper
-def _linearise(turned: np.ndarray, spacing_mm: float, buffers: tuple, rows: np.ndarray) -> None:
+def _linearise(turned: np.ndarray, spacing_mm: float, buffers: kernels.Buffers, rows: np.ndarray) -> None:
     """Each point's derivatives (by translation, then by rotation about the centroid) and its residual."""
-    _, places, corners, squares = buffers
+    places, corners, squares = buffers.places, buffers.corners, buffers.squares
     for n in range(len(squares)):
         squares[n] = kernels.squared_distance(places, corners, n)
         rows[6, n] = np.sqrt(squares[n])

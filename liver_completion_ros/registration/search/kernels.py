@@ -23,16 +23,25 @@ class Cost(NamedTuple):
         return Cost(np.ascontiguousarray(field.values, dtype=f32), f32(field.spacing_mm), trimmed_count(count, trim))
 
 
+class Buffers(NamedTuple):
+    """Room for what is read at each of n points."""
+
+    cells: np.ndarray  # (n,)
+    places: np.ndarray  # (6, n): its place in its cell, and its way out of the grid in mm
+    corners: np.ndarray  # (4, 2 n): the field at both ends of its cell's edges along z
+    squares: np.ndarray  # (n,)
+
+
 @compiled
-def cell_buffers(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """For each point: its cell; its place there and its way out of the grid in mm; the cell's corners; its square."""
-    return np.empty(count, np.uint32), np.empty((6, count), f32), np.empty((4, 2 * count), f32), np.empty(count, f32)
+def cell_buffers(n: int) -> Buffers:
+    return Buffers(np.empty(n, np.uint32), np.empty((6, n), f32), np.empty((4, 2 * n), f32), np.empty(n, f32))
 
 
 @helper
-def read_cells(cost: Cost, xyz: np.ndarray, shift: tuple[float, float, float], buffers: tuple) -> None:
+def read_cells(cost: Cost, xyz: np.ndarray, shift: tuple[float, float, float], buffers: Buffers) -> None:
     """Find the cell nearest to each of `xyz + shift`, in the grid's frame, and fetch the values at its corners."""
-    (values, spacing_mm, _), (cells, places, corners, _) = cost, buffers
+    values, spacing_mm = cost.values, cost.spacing_mm
+    cells, places, corners = buffers.cells, buffers.places, buffers.corners
     for n in range(len(cells)):
         cells[n] = 0
     for axis in range(3):
