@@ -15,6 +15,7 @@ from liver_completion_ros.evaluation.measured_rows import MeasuredScan, read_tru
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.io.exports import ply_bytes
+from liver_completion_ros.registration import threads as kernel_threads
 from liver_completion_ros.registration.search import pygoicp
 
 NAME = "DoeJane"
@@ -142,6 +143,17 @@ def test_benchmark_scores_each_peer_and_each_count_of_threads(monkeypatch):
     assert all(row["tre_mm"] < 20 for row in peers[:2])
     assert [row["tre_mm"] for row in threads] == pytest.approx([peers[0]["tre_mm"]] * len(threads), abs=0.1)
     assert len({row["go_icp_rms_mm"] for row in threads}) == 1
+
+
+def test_a_benchmark_of_threads_that_fails_leaves_their_count_as_it_was(monkeypatch):
+    def fail(*_):
+        raise InputError("stopped")
+
+    monkeypatch.setattr(kernel_threads, "THREADS", 3)
+    monkeypatch.setattr("liver_completion_ros.evaluation.benchmarks.suite.score", fail)
+    with pytest.raises(InputError, match="stopped"):
+        run("benchmark", "--cases", 1, "--part", "threads")
+    assert kernel_threads.THREADS == 3
 
 
 def test_benchmark_names_an_unknown_part():

@@ -127,9 +127,9 @@ def test_an_earlier_registration_is_removed_and_the_users_files_are_not(tmp_path
 
 def test_the_scaling_benchmark_sees_the_larger_input_take_more_memory():
     usual, larger = measure_scaling({"points": 100_000})
-    assert (usual["size"], larger["size"]) == (100_000, 1_000_000)
-    assert 24 < larger["memory_mb"] < 500  # The points alone are 24 MB.
-    assert usual["memory_mb"] < larger["memory_mb"]
+    assert (usual.size, larger.size) == (100_000, 1_000_000)
+    assert 24 < larger.memory_mb < 500  # The points alone are 24 MB.
+    assert usual.memory_mb < larger.memory_mb
 
 
 # Drags the anatomy with the mouse, and leaves what it sees in the page.

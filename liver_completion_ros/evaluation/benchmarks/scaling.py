@@ -7,7 +7,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import psutil
@@ -26,7 +26,14 @@ USUAL_SIZES = {"triangles": 200_000, "voxels": 512 * 512 * 100, "points": 640 * 
 _RADII_MM = np.array([100.0, 70.0, 60.0])
 
 
-def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10) -> list[dict[str, Any]]:
+class Scaling(NamedTuple):
+    what: str
+    size: int
+    seconds: float  # of the processor, summed over its cores
+    memory_mb: float = np.nan  # the peak, above what the libraries take
+
+
+def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10) -> list[Scaling]:
     """Read a synthetic file of each kind at its usual size and at `factor` times that.
 
     A model is read, repaired and checked, which leaves a surface of bounded size: no later step sees the input's size.
@@ -41,7 +48,7 @@ def measure_scaling(usual_sizes: dict[str, int] = USUAL_SIZES, factor: int = 10)
                 context = multiprocessing.get_context("forkserver")
                 with ProcessPoolExecutor(1, context, end_with, (os.getpid(),)) as process:
                     seconds, memory_mb = process.submit(_measure, what, warm_up, path, reads).result()
-                results.append({"what": f"reading {what}", "size": size, "seconds": seconds, "memory_mb": memory_mb})
+                results.append(Scaling(f"reading {what}", size, seconds, memory_mb))
     return results
 
 

@@ -3,7 +3,8 @@
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from statistics import median
@@ -17,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from liver_completion_ros.completion.completer import FINE
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
 from liver_completion_ros.evaluation.baselines import BASELINES
-from liver_completion_ros.evaluation.benchmarks.scaling import USUAL_SIZES, measure_scaling
+from liver_completion_ros.evaluation.benchmarks.scaling import USUAL_SIZES, Scaling, measure_scaling
 from liver_completion_ros.evaluation.benchmarks.tracking import PEER_POINTS, PEERS, benchmark_tracking
 from liver_completion_ros.evaluation.outcomes import Method, our_method, rigid_method
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
@@ -140,17 +141,14 @@ class Benchmarks:
         return Table("The completed mesh", rows, f"The two meshes have an IoU of {iou:.4f}.")
 
     def threads(self) -> Table:
-        torch_threads, ours, rows = torch.get_num_threads(), our_method(self._pipeline), []
+        ours, rows = our_method(self._pipeline), []
         points = self._whole_surface(self._trials[0], np.random.default_rng(self._seed))
         for count in sorted({1, threads.THREADS}):
-            threads.THREADS = count  # It ends as it began.
-            with threadpool_limits(count):
-                torch.set_num_threads(count)
+            with _threads_limited_to(count):
                 measures = summarise(self._row, [score(trial, {"": ours}) for trial in self._trials])["methods"][""]
                 search, seconds = timed(go_icp, points, self._bundle.field, tolerance_mm=0.0, budget=100_000_000)
             first_pose = {key: measures[key] for key in _FIRST_POSE_COLUMNS[:3]}
             rows.append({"threads": count, **first_pose, "go_icp_s": seconds, "go_icp_rms_mm": search.rms_mm})
-        torch.set_num_threads(torch_threads)
         return Table("One thread beside all", rows, "A first pose; and Go-ICP alone, with the same work each time.")
 
     def tracking(self) -> Table:
@@ -164,14 +162,15 @@ class Benchmarks:
         return Table("Tracking on 15,000 segmented points", benchmark_tracking(self._pipeline, 15_000, True), note)
 
     def scaling(self) -> Table:
-        rows, surface, rng = measure_scaling(), _true_surface(self._trials[0]), np.random.default_rng(self._seed)
+        runs, surface, rng = measure_scaling(), _true_surface(self._trials[0]), np.random.default_rng(self._seed)
         visible = surface.area_vectors @ (self._trials[0].points.mean(axis=0) - surface.centroid) > 0
         for size in (USUAL_SIZES["points"], 10 * USUAL_SIZES["points"]):
             register, points, started = self._pipeline.register, surface.sample(size, rng, visible)[0], process_time()
             register(points)
-            rows.append({"what": "registering points", "size": size, "seconds": process_time() - started})
+            runs.append(Scaling("registering points", size, process_time() - started))
+        rows = [run._asdict() for run in runs]
         for usual, large in zip(rows[::2], rows[1::2], strict=True):
-            large |= {f"{key}_ratio": large[key] / usual[key] for key in ("seconds", "memory_mb") if usual.get(key)}
+            large |= {f"{key}_ratio": large[key] / usual[key] for key in ("seconds", "memory_mb") if usual[key] > 0}
         return Table("Ten times the usual input", rows, "Seconds are the processor's. Linear growth has a ratio of 10.")
 
     def _papers_pipeline(self, solver: str) -> Method:
@@ -205,6 +204,19 @@ class Benchmarks:
 def timed(function: Callable[..., Result], *arguments: Any, **options: Any) -> tuple[Result, float]:
     started = perf_counter()
     return function(*arguments, **options), perf_counter() - started
+
+
+@contextmanager
+def _threads_limited_to(count: int) -> Iterator[None]:
+    ours, torch_threads = threads.THREADS, torch.get_num_threads()
+    try:
+        with threadpool_limits(count):
+            threads.THREADS = count
+            torch.set_num_threads(count)
+            yield
+    finally:
+        threads.THREADS = ours
+        torch.set_num_threads(torch_threads)
 
 
 def _true_surface(trial: Trial) -> Surface:
