@@ -47,7 +47,7 @@ def refuse_to_replace(*paths: Path) -> None:
 def written_whole(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
     """A file that takes the name `path` only once all of it is on the disk."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
+    with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -60,8 +60,6 @@ def written_whole(path: Path, overwrite: bool = True) -> Iterator[BinaryIO]:
                 _name_unless_taken(partial, path)
         finally:
             partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 def _name_unless_taken(partial: Path, path: Path) -> None:
@@ -76,7 +74,7 @@ def _name_unless_taken(partial: Path, path: Path) -> None:
 @contextmanager
 def written_together(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files move into `folder` once all are written. No other file there is touched."""
-    try:
+    with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
             yield Path(name)
@@ -86,8 +84,14 @@ def written_together(folder: Path) -> Iterator[Path]:
                     target.mkdir(exist_ok=True)
                 else:
                     source.replace(target)
+
+
+@contextmanager
+def writing(path: Path | str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        raise InputError(f"{folder}: cannot be written: {error.strerror}") from None
+        raise InputError(f"{path}: cannot be written: {error.strerror}") from None
 
 
 @contextmanager

@@ -43,12 +43,10 @@ class Trainer:
         weights = list(self.network.parameters())
         wide = [bool(settings.muon_rate) and weight.ndim == 2 and min(weight.shape) >= 32 for weight in weights]
         narrow = [weight for weight, is_wide in zip(weights, wide, strict=True) if not is_wide]
-        self._optimisers: list[tuple[torch.optim.Optimizer, float]] = [
-            (torch.optim.Adam(narrow, fused=True), settings.learning_rate)
-        ]
+        self._optimisers: list[torch.optim.Optimizer] = [torch.optim.Adam(narrow, settings.learning_rate, fused=True)]
         if any(wide):
             matrices = [weight for weight, is_wide in zip(weights, wide, strict=True) if is_wide]
-            self._optimisers.append((Muon(matrices, settings.muon_rate), settings.muon_rate))
+            self._optimisers.append(Muon(matrices, settings.muon_rate))
         # For each step: both training figures, and the validation's or NaN.
         self._log = torch.full((settings.steps, 3), torch.nan, device=device)
 
@@ -98,8 +96,8 @@ class Trainer:
         if settings.anneal:
             nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
             pace = min((step + 1) / 50, 1.0, (1 - step / settings.steps) / 0.7)
-        for optimiser, rate in self._optimisers:
-            optimiser.param_groups[0]["lr"] = pace * rate
+        for optimiser in self._optimisers:
+            optimiser.param_groups[0]["lr"] = pace * optimiser.defaults["lr"]
             optimiser.step()
         self._log[step, :2] = torch.stack([occupancy, position_mm]).detach()
 
@@ -130,7 +128,7 @@ class Trainer:
     def _save(self, checkpoint: Path, steps_done: int) -> None:
         tensors = {"steps_done": torch.tensor(steps_done), "log": self._log}
         tensors |= {f"network/{name}": weight for name, weight in self.network.state_dict().items()}
-        for number, (optimiser, _) in enumerate(self._optimisers):
+        for number, optimiser in enumerate(self._optimisers):
             for index, state in optimiser.state_dict()["state"].items():
                 tensors |= {f"optimiser/{number}/{index}/{name}": value for name, value in state.items()}
         with written_whole(checkpoint) as file:
@@ -139,11 +137,11 @@ class Trainer:
     def _load(self, checkpoint: Path) -> int:
         tensors = safetensors.torch.load(checkpoint.read_bytes())
         self.network.load_state_dict({name: tensors[f"network/{name}"] for name in self.network.state_dict()})
-        states = [optimiser.state_dict() for optimiser, _ in self._optimisers]
+        states = [optimiser.state_dict() for optimiser in self._optimisers]
         for key in (key for key in tensors if key.startswith("optimiser/")):
             _, number, index, name = key.split("/")
             states[int(number)]["state"].setdefault(int(index), {})[name] = tensors[key]
-        for (optimiser, _), state in zip(self._optimisers, states, strict=True):
+        for optimiser, state in zip(self._optimisers, states, strict=True):
             optimiser.load_state_dict(state)
         self._log = tensors["log"].to(self._device)
         return int(tensors["steps_done"])

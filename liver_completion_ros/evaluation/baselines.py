@@ -10,7 +10,7 @@ from liver_completion_ros.geometry.clouds import condense, spread_evenly
 from liver_completion_ros.geometry.transforms import frame_along, invert, rigid
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.registration.search.icp import icp_many
-from liver_completion_ros.registration.search.sweep import turns
+from liver_completion_ros.registration.search.sweep import anchors
 
 _registration: Any = o3d.pipelines.registration
 _FORWARD = -0.3  # the least cosine between anterior and a normal that a surgeon may get to see
@@ -25,8 +25,7 @@ class ManyStartIcp:
         points, normals = bundle.anatomy.liver.sample(5000, np.random.default_rng(0))
         forward = np.flatnonzero(normals @ bundle.anatomy.anterior > _FORWARD)
         chosen = forward[spread_evenly(points[forward], self.PLACES)]
-        places = np.array([rigid(frame_along(normals[k]), points[k]) for k in chosen])
-        self._field, self._T_preop_patch = bundle.field, (places[:, None] @ turns(self.TURNS)).reshape(-1, 4, 4)
+        self._field, self._T_preop_patch = bundle.field, anchors(points[chosen], normals[chosen], self.TURNS)
 
     def __call__(self, points: np.ndarray, viewpoint: np.ndarray | None) -> np.ndarray:
         patch = condense(points, self.POINTS)

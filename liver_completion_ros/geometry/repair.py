@@ -7,7 +7,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry import masks, solids
-from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.geometry.surface import Surface, sum_by
 from liver_completion_ros.geometry.topology import compact, components, first_of_each, group_rows, orient, proper, rims
 
 SPECK_SHARE = 0.005  # of the volume: a smaller piece is dropped without a look at where it lies
@@ -30,9 +30,9 @@ def make_closed(surface: Surface) -> Repair:
     vertices, faces = repair.surface.vertices, repair.surface.faces
     edges, hole = rims(faces, len(vertices))
     if len(edges):
-        centres = np.column_stack([np.bincount(hole, axis) for axis in vertices[edges[:, 0]].T])
+        centres = sum_by(hole, vertices[edges[:, 0]]) / np.bincount(hole)[:, None]
         fans = np.column_stack([edges[:, ::-1], len(vertices) + hole])
-        repair.surface = Surface(np.vstack([vertices, centres / np.bincount(hole)[:, None]]), np.vstack([faces, fans]))
+        repair.surface = Surface(np.vstack([vertices, centres]), np.vstack([faces, fans]))
         repair.done.append(f"closed {counted(len(centres), 'hole')}")
     return repair
 
@@ -72,7 +72,7 @@ def _wound_outward(given: Surface) -> tuple[Repair, np.ndarray, np.ndarray]:
     vectors = np.where(turned[:, None], -surface.area_vectors, surface.area_vectors)
     heights = surface.vertices[surface.faces[:, 0]] - surface.vertices.mean(axis=0)
     volumes = np.bincount(piece, np.einsum("ij,ij->i", heights, vectors)) / 3
-    openings, middles = (np.column_stack([np.bincount(piece, axis) for axis in each.T]) for each in (vectors, heights))
+    openings, middles = sum_by(piece, vectors), sum_by(piece, heights)
     offsets = np.einsum("ij,ij->i", middles, openings) / np.bincount(piece) / 3
 
     # A shell has an inside of its own. A loose patch has not, so the patches turn together or not at all.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.geometry.surface import Surface, sum_by
 from liver_completion_ros.geometry.topology import compact, group_rows, proper
 
 
@@ -11,11 +11,11 @@ def simplify(surface: Surface, max_triangles: int) -> Surface:
     cell = np.sqrt(4 * surface.rough_area_mm2 / max_triangles)
     while len(surface.faces) > max_triangles:
         groups = group_rows(((surface.vertices - surface.vertices.min(axis=0)) / cell).astype(np.int64))
-        centres = np.column_stack([np.bincount(groups, axis) for axis in surface.vertices.T])
+        centres = sum_by(groups, surface.vertices) / np.bincount(groups)[:, None]
         faces = proper(groups[surface.faces])
         twins = group_rows(np.sort(faces, axis=1))
         # Triangles that fell back to back enclose nothing: keep only those that outnumber their opposites.
         signs = np.sign((faces - np.roll(faces, 1, axis=1)).astype(float).prod(axis=1))
         faces = faces[np.bincount(twins, signs)[twins] != 0]
-        surface, cell = compact(centres / np.bincount(groups)[:, None], faces), 1.3 * cell
+        surface, cell = compact(centres, faces), 1.3 * cell
     return surface

@@ -10,6 +10,11 @@ import numpy as np
 from liver_completion_ros.geometry.transforms import apply, unit
 
 
+def sum_by(groups: np.ndarray, rows: np.ndarray, count: int = 0) -> np.ndarray:
+    """The sum of the rows in each of at least `count` groups."""
+    return np.column_stack([np.bincount(groups, column, count) for column in rows.T])
+
+
 @dataclass(frozen=True, eq=False)
 class Surface:
     """Triangles in mm. Volume, centroid and normals assume that they are closed and wound outward."""
@@ -39,8 +44,7 @@ class Surface:
 
     @cached_property
     def vertex_normals(self) -> np.ndarray:
-        corners, vectors = self.faces.ravel(), np.repeat(self.area_vectors, 3, axis=0)
-        return unit(np.column_stack([np.bincount(corners, axis, len(self.vertices)) for axis in vectors.T]))
+        return unit(sum_by(self.faces.ravel(), np.repeat(self.area_vectors, 3, axis=0), len(self.vertices)))
 
     @property
     def volume_ml(self) -> float:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from liver_completion_ros.errors import InputError
-from liver_completion_ros.files import written_together
+from liver_completion_ros.files import writing, written_together
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import Move, invert
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
@@ -47,14 +46,12 @@ def write_registration(
 
 def remove_registration(folder: Path | str) -> None:
     """Remove what `write_registration` left there, so that an old pose cannot pass for a new one."""
-    try:
+    with writing(folder):
         for name in ("transform.tfm", "landmarks.mrk.json", "landmarks.csv"):
             Path(folder, f"registered_{name}").unlink(missing_ok=True)
         for path in Path(folder).glob("registered_*.ply"):
             if path.read_bytes().startswith(_PLY_START):  # and so is not a mesh that the user saved there
                 path.unlink()
-    except OSError as error:
-        raise InputError(f"{folder}: cannot be written: {error.strerror}") from None
 
 
 def ply_bytes(surface: Surface) -> bytes:

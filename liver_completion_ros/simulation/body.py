@@ -43,10 +43,8 @@ class Body:
     def _extension(self) -> np.ndarray:
         """From the elements' nodes to all of the grid's, with the least bending; affine motion stays affine."""
         shape, inside = self.elements.grid.shape, self.elements.grid_nodes
-        first = [_difference(shape, axis) for axis in range(3)]
-        second = [
-            _difference(tuple(np.subtract(shape, np.eye(3, dtype=int)[a])), b) @ first[a] for a, b in np.ndindex(3, 3)
-        ]
+        unit_orders = np.eye(3, dtype=int)
+        second = [_difference(shape, a + b) for a in unit_orders for b in unit_orders]
         bending = sparse.csr_matrix(sum(d.T @ d for d in second))
         outside = np.setdiff1d(np.arange(bending.shape[0]), inside)
         extension = np.zeros((bending.shape[0], len(inside)), np.float32)
@@ -55,8 +53,7 @@ class Body:
         return extension
 
 
-def _difference(shape: tuple[int, ...], axis: int) -> sparse.csr_matrix:
-    factors = [
-        sparse.eye(n - 1, n, 1) - sparse.eye(n - 1, n) if a == axis else sparse.eye(n) for a, n in enumerate(shape)
-    ]
-    return sparse.kron(sparse.kron(factors[0], factors[1], "csr"), factors[2], "csr")
+def _difference(shape: tuple[int, ...], orders: np.ndarray) -> sparse.csr_matrix:
+    """Of values on a grid, so many times along each axis."""
+    x, y, z = (np.diff(np.eye(n), order, axis=0) for n, order in zip(shape, orders, strict=True))
+    return sparse.kron(sparse.kron(x, y, "csr"), z, "csr")

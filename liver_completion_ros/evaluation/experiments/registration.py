@@ -11,7 +11,15 @@ from liver_completion_ros.evaluation.experiments.pictures import Panels
 from liver_completion_ros.evaluation.experiments.study import Findings, Study, mean_and_spread, rank_sum_p
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.evaluation.trials import Truth
-from liver_completion_ros.geometry.transforms import apply, fit_rigid, frame_along, invert, mean_distance, random_rigid
+from liver_completion_ros.geometry.transforms import (
+    apply,
+    fit_rigid,
+    frame_along,
+    invert,
+    mean_distance,
+    random_rigid,
+    rigid,
+)
 from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
 from liver_completion_ros.registration.calibration import FAR_OFF_MM
@@ -68,8 +76,7 @@ def _register(indices: range, study: Study, truth_of: TruthOf) -> list[Arrays]:
             points = apply(T, _view(study, truth, index, percent))
             result = pipelines[method].register(points)
             # Where a method finds no pose at all, it is scored as if it had only laid the liver on the scan.
-            centred, estimate = np.eye(4), result.unchecked
-            centred[:3, 3] = points.mean(axis=0) - bundle.field.centre
+            centred, estimate = rigid(np.eye(3), points.mean(axis=0) - bundle.field.centre), result.unchecked
             poses.append(invert(T) @ (centred if estimate is None else estimate.T_scan_preop))
             proven.append(result.search is not None and result.search.proven)
         moved = [apply(pose, truth.targets_preop) for pose in poses]

@@ -19,8 +19,7 @@ class Sweep:
     def __init__(self, model: Model, field: DistanceField, anterior: np.ndarray) -> None:
         self._field, hubs = field, model.hubs[:_ANCHORS]
         hubs = hubs[np.argsort(-model.normals[hubs] @ anterior)]
-        anchors = np.array([rigid(frame_along(model.normals[hub]), model.vertices[hub]) for hub in hubs])
-        self._T_preop_anchor = (anchors[:, None] @ turns(_SPINS)).reshape(-1, 4, 4)
+        self._T_preop_anchor = anchors(model.vertices[hubs], model.normals[hubs], _SPINS)
 
     def __call__(self, points: np.ndarray, count: int, share: float = 1.0) -> np.ndarray:
         """The best distinct poses `T_preop_scan` of evenly ordered points, on the foremost `share` of the liver."""
@@ -35,10 +34,11 @@ class Sweep:
         return poses[distinct(placed, 10.0, count)]
 
 
-def turns(count: int) -> np.ndarray:
-    """So many headings about z, each with either side up."""
+def anchors(points: np.ndarray, normals: np.ndarray, count: int) -> np.ndarray:
+    """Poses that lay the xy plane on a surface at each of its points, in so many headings and with either side up."""
     spins = Rotation.from_rotvec(np.outer(np.arange(count) * 2 * np.pi / count, [0, 0, 1])).as_matrix()
-    return np.array([rigid(spin * side, np.zeros(3)) for spin in spins for side in ([1, 1, 1], [1, -1, -1])])
+    turns = np.array([rigid(spin * side, np.zeros(3)) for spin in spins for side in ([1, 1, 1], [1, -1, -1])])
+    return np.vstack([rigid(frame_along(normal), point) @ turns for point, normal in zip(points, normals, strict=True)])
 
 
 def distinct(placements: np.ndarray, apart_mm: float, count: int) -> list[int]:
