@@ -7,3 +7,7 @@ class InputError(ValueError):
 
 class Refused(Exception):
     """A command has said why it gives no pose, or why its bundle will give none. Nothing else exits with 1."""
+
+
+class NotYet(InputError):
+    """A message lacks another that may still come, such as its tf."""

@@ -63,7 +63,12 @@ class Pipeline:
 
 
 def propose(completer: Completer, segments: Segments, mesh: bool) -> Completion:
-    """The completion of the candidate that is most like this liver. It may be empty."""
+    """It may be empty."""
+    return completer.complete(likeliest_liver(completer, segments), mesh)
+
+
+def likeliest_liver(completer: Completer, segments: Segments) -> np.ndarray:
+    """The points of the candidate that is most like this liver."""
 
     def likeness(points: np.ndarray) -> float:
         if (T_preop_scan := completer.locate(points)) is None:
@@ -73,7 +78,7 @@ def propose(completer: Completer, segments: Segments, mesh: bool) -> Completion:
         return explained_points(len(points), field(placed), 6.0)
 
     candidates = [segments.points_of(group) for group in segments.candidates]
-    return completer.complete(max(candidates, key=likeness) if len(candidates) > 1 else candidates[0], mesh)
+    return max(candidates, key=likeness) if len(candidates) > 1 else candidates[0]
 
 
 def register_frame(

@@ -8,7 +8,7 @@ from scipy.spatial import KDTree
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.range_image import at_depth_edges
+from liver_completion_ros.geometry.range_image import RangeImage
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.live.frames import crop_frame
@@ -136,7 +136,7 @@ def test_settings_are_checked_and_parsed():
 def test_the_liver_is_among_the_candidates_of_a_whole_frame(anatomy, room, scene):
     shot = SyntheticScene(anatomy, 320, 240, **room).frame(**scene)
     points = crop_frame(shot.xyz_m, CropSettings()).points
-    on_liver = among(points[~at_depth_edges(points, np.zeros(3))], shot.segmented()).sum()
+    on_liver = among(points[~RangeImage(points, np.zeros(3)).at_depth_edges()], shot.segmented()).sum()
     assert on_liver > 0.6 * among(points, shot.segmented()).sum()
     T = random_rigid(np.random.default_rng(1))  # with no viewpoint, nothing may hang on the frame
     for candidates in (

@@ -14,7 +14,7 @@ from liver_completion_ros.geometry.transforms import random_rigid, rigid
 from liver_completion_ros.messages import handover, markers, poses
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.messages.clouds import cloud_bytes, read_field, read_xyz
-from liver_completion_ros.messages.masks import read_mask
+from liver_completion_ros.messages.images import read_mask
 from liver_completion_ros.simulation.phantom import synthetic_anatomy
 
 JAZZY, HUMBLE = get_typestore(Stores.ROS2_JAZZY), get_typestore(Stores.ROS2_HUMBLE)

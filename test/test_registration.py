@@ -90,7 +90,7 @@ def test_unseen_deformations_are_followed_within_their_bounds(held_out, demo_bod
 def test_the_pose_is_the_best_rigid_fit_to_a_volume_that_never_folds(held_out, demo_bundle):
     volume = demo_bundle.field.interior(20_000)  # finer than the points that the fit itself checks
     for estimate in (result.estimate for _, result in held_out if result.accepted):
-        best_rigid = fit_rigid(volume, replace(estimate, dent=None).move(volume))
+        best_rigid = fit_rigid(volume, replace(estimate, dents=()).move(volume))
         assert mean_distance(apply(best_rigid, volume), apply(estimate.T_scan_preop, volume)) < 0.3
         assert estimate.warp.volume_ratios(volume).min() > 0
 

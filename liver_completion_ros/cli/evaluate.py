@@ -23,7 +23,8 @@ def evaluate(
         typer.Option(
             help="A simulated row. Patches: paper, harder, other, each also with -dense; not-liver, reshaped, draped."
             " Whole frames, each also with -stream: structured-light, stereo, poor-stereo, mirrored, rescaled,"
-            " slightly-rescaled, covered, fat, other-livers. All but the streams, unless scans are given."
+            " slightly-rescaled, covered, fat, other-livers. Streams: breathing, morph, lift, dent, pull, release;"
+            " sweep and close-up, each also with -hand-held; other-livers-sweep. All but the streams, unless scans are given."
         ),
     ] = None,
     cases: Annotated[int | None, typer.Option(min=1, help="Cases in a row: 60 simulated or 20 measured.")] = None,
@@ -46,6 +47,9 @@ def evaluate(
     surface: Annotated[Path | None, _option("The whole deformed liver, a closed mesh in the scans' frame.")] = None,
     paper_views: Annotated[
         bool, typer.Option("--paper-views", help="Cut the paper's views from --surface.", rich_help_panel=_OWN)
+    ] = False,
+    sweeps: Annotated[
+        bool, typer.Option("--sweeps", help="Sweep a simulated laparoscope over --surface.", rich_help_panel=_OWN)
     ] = False,
     not_liver: Annotated[list[Path] | None, _option("A scan of something else, to cut hand-sized pieces from.")] = None,
     viewpoint: Annotated[
@@ -82,9 +86,9 @@ def evaluate(
     if size != "cpu" and not experiment:
         raise InputError("--size is that of an --experiment, and none is given")
     paper_views = paper_views or bool(experiment and surface)
-    has_own = bool(scan or paper_views)
+    has_own = bool(scan or paper_views or sweeps)
     if has_own != bool(fiducials or measured or surface) or has_own != bool(fiducials and measured):
-        raise InputError("--scan or --paper-views goes with both --fiducials and --measured")
+        raise InputError("--scan, --sweeps or --paper-views goes with both --fiducials and --measured")
     if piece and not scan:
         raise InputError("--piece cuts its pieces from --scan, which is missing")
     if (viewpoint or units) and not (has_own or not_liver):
@@ -117,6 +121,7 @@ def evaluate(
             rows += [source.pieces(percent, own_cases) for percent in piece] if piece else [source.whole(own_cases)]
         if paper_views:
             rows.append(measured_rows.paper_views(patient, truth, own_cases))
+        rows += measured_rows.sweeps(patient, truth, own_cases) if sweeps else []
     for number, path in enumerate(not_liver or [], 1):
         source = measured_rows.MeasuredScan(path, f"not-liver-{number}", patient, None, units, viewpoint)
         rows.append(source.hand_sized_pieces(own_cases))

@@ -13,7 +13,7 @@ from rich.progress import track
 from scipy.spatial import KDTree
 
 from liver_completion_ros.evaluation.baselines import BASELINES
-from liver_completion_ros.evaluation.outcomes import Method, Outcome, our_method, rigid_method
+from liver_completion_ros.evaluation.outcomes import Method, Outcome, StreamFigures, our_method, rigid_method
 from liver_completion_ros.evaluation.shape_metrics import ShapeScores, compare_shapes
 from liver_completion_ros.evaluation.trials import Row, Trial
 from liver_completion_ros.geometry.clouds import Completion, condense
@@ -112,7 +112,7 @@ def _measures(cases: Sequence[Scored], name: str) -> dict[str, Any]:
         "unchecked_tre_mm": _mean(outcome.unchecked_tre_mm for outcome in outcomes),
         "over_20_mm_share": sum(tre_mm > FAR_OFF_MM for tre_mm in tres_mm) / len(cases) if is_liver else None,
         "wrong_share": _mean(outcome.is_wrong for outcome in outcomes),
-        "posed_share": _mean(outcome.posed_share for outcome in outcomes),
+        **{key: _mean(getattr(each.stream, key, None) for each in outcomes) for key in StreamFigures._fields},
         "refusals": dict(Counter(o.verdict.code.value for o in outcomes if not o.accepted).most_common()),
         "coverage": _mean(np.mean(errors <= bounds) for errors, bounds in bounded),
         "mean_bound_mm": _mean(bounds.mean() for _, bounds in bounded),
@@ -138,7 +138,7 @@ def _by_depth(cases: Sequence[Scored], name: str) -> list[dict[str, Any]]:
 
 def _case(case: Scored, name: str) -> dict[str, Any]:
     measures, outcome = _measures([case], name), case.outcomes[name]
-    kept = ("tre_mm", "rigid_tre_mm", "unchecked_tre_mm", "coverage", "mean_bound_mm")
+    kept = ("tre_mm", "rigid_tre_mm", "unchecked_tre_mm", "coverage", "mean_bound_mm", *StreamFigures._fields)
     facts = {"visible_share": case.visible_share, "best_rigid_tre_mm": case.best_rigid_tre_mm}
     verdict: dict[str, Any] = {"accepted": outcome.accepted, "wrong": outcome.is_wrong, "seconds": outcome.seconds}
     verdict |= {"reason": outcome.verdict.reason, "reason_code": outcome.verdict.code.value}

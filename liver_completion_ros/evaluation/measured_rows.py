@@ -1,5 +1,8 @@
 """Rows of trials cut from a user's own scans, scored against fiducials that were measured before and during surgery."""
 
+from collections.abc import Iterator
+from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +16,7 @@ from liver_completion_ros.io.landmarks import read_landmarks
 from liver_completion_ros.io.meshes import MESH_SUFFIXES, read_mesh
 from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.patient.bundle import Bundle
+from liver_completion_ros.simulation.streams import PATHS, Moment, laparoscope_path
 from liver_completion_ros.simulation.views import paper_view
 
 HAND_RADIUS_MM = (50.0, 100.0)
@@ -117,6 +121,25 @@ def paper_views(bundle: Bundle, truth: Truth, cases: int) -> Row:
         return Trial(view.points, None, view.visible_share, truth)
 
     return Row("paper-views", "measured surface: 300-point views with 1 mm noise", draw, cases)
+
+
+def sweeps(bundle: Bundle, truth: Truth, cases: int) -> list[Row]:
+    """A simulated laparoscope over the measured surface, with tf and without."""
+    surface = truth.surface
+    if surface is None:
+        raise InputError("--sweeps go over --surface, which is missing")
+    anterior = truth.turned(bundle.anatomy.anterior)
+
+    def draw(kind: str, index: int, rng: np.random.Generator) -> Trial:
+        def stream() -> Iterator[Moment]:
+            return laparoscope_path(kind, surface, anterior, lambda points: points, deepcopy(rng))
+
+        return Trial.of_stream(stream, truth.targets_preop, truth.targets)
+
+    kinds = [kind for kind in PATHS if kind.startswith("sweep")]
+    return [
+        Row(f"surface-{kind}", f"measured surface: {PATHS[kind]}", partial(draw, kind), cases, False) for kind in kinds
+    ]
 
 
 def point_areas_mm2(points: np.ndarray) -> np.ndarray:

@@ -3,19 +3,28 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 
 from liver_completion_ros.evaluation.trials import Trial, Truth
 from liver_completion_ros.geometry.transforms import apply, mean_distance
-from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.registration.calibration import is_wrong
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.verdict import Reason, Verdict
-from liver_completion_ros.simulation.cases import FRAME_PERIOD_S
+
+
+class StreamFigures(NamedTuple):
+    """Over the frames that are scored."""
+
+    posed_share: float
+    frames_tre_mm: float = np.nan
+    frames_coverage: float = np.nan
+    frames_bound_mm: float = np.nan
+    largest_step_mm: float = np.nan  # of any target's error, from one frame to the next, in the whole stream
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,7 +35,7 @@ class Outcome:
     unchecked_tre_mm: float | None = None  # of the best estimate, whatever the verdict
     errors_mm: np.ndarray | None = None  # of each target, deformation included
     bounds_mm: np.ndarray | None = None
-    posed_share: float | None = None  # of a stream's frames
+    stream: StreamFigures | None = None
 
     @property
     def accepted(self) -> bool:
@@ -77,18 +86,32 @@ def rigid_method(register: Callable[[np.ndarray, np.ndarray | None], np.ndarray]
 def _play(pipeline: Pipeline, trial: Trial) -> Outcome:
     """A stream goes through the nodes' core, and is scored by its worst pose. With none it has its last refusal."""
     assert trial.stream is not None
-    settings, started, posed, count = LiveSettings(), perf_counter(), [], 0
-    player = Player(pipeline, settings)
-    for number, (stamp_ns, each, is_scored) in enumerate(trial.stream()):
-        crop, count = crop_frame(each.points / 1000, settings.crop), count + is_scored
-        pose = player.play(Frame(stamp_ns, crop.points, crop.viewpoint), number * FRAME_PERIOD_S)
-        if pose is not None and is_scored:
-            outcome, truth = Outcome(Verdict(Reason.OK), 0.0), each.truth
-            posed.append(_scored(outcome, pose.estimate, truth) if truth else outcome)
+    player, started, count, truth = Player(pipeline, LiveSettings()), perf_counter(), 0, trial.truth
+    scored, wrong, steps_mm, last_mm = list[Outcome](), list[Outcome](), [0.0], None
+    for moment in trial.stream():
+        pose = player.play_cloud(moment.stamp_ns, moment.xyz_m, moment.time_s, moment.T_fixed_camera)
+        count, outcome, errors_mm = count + moment.is_scored, Outcome(Verdict(Reason.OK), 0.0), None
+        if pose and truth and moment.move:
+            now = Truth(truth.targets_preop, moment.move(truth.targets_preop))
+            outcome, errors_mm = (
+                _scored(outcome, pose.estimate, now),
+                pose.estimate.move(now.targets_preop) - now.targets,
+            )
+            steps_mm += [] if last_mm is None else [float(np.linalg.norm(errors_mm - last_mm, axis=1).max())]
+        if pose and (moment.is_scored or outcome.is_wrong):
+            (scored if moment.is_scored else wrong).append(outcome)
+        last_mm = errors_mm
     status = player.follower.status
     refused = Outcome(Verdict(status.code, status.reason), 0.0)
-    worst = max(posed, key=lambda each: (each.is_wrong, each.tre_mm or 0), default=refused)
-    return replace(worst, seconds=perf_counter() - started, posed_share=len(posed) / count)
+    worst = max(scored + wrong, key=lambda each: (each.is_wrong, each.tre_mm or 0), default=refused)
+    measured = [(each.errors_mm, each.bounds_mm) for each in scored if each.errors_mm is not None]
+    figures = StreamFigures(len(scored) / count)
+    if measured:
+        errors, bounds = np.array(measured).transpose(1, 0, 2)
+        figures = StreamFigures(
+            figures.posed_share, errors.mean(), np.mean(errors <= bounds), bounds.mean(), max(steps_mm)
+        )
+    return replace(worst, seconds=perf_counter() - started, stream=figures)
 
 
 def _scored(outcome: Outcome, estimate: Estimate, truth: Truth) -> Outcome:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from functools import cached_property, partial
 from itertools import islice
 
@@ -19,6 +18,16 @@ from liver_completion_ros.simulation.cameras import CAMERAS
 from liver_completion_ros.simulation.cases import FRAME_PERIOD_S, frame_cases, patch_case
 from liver_completion_ros.simulation.deformations import HARDER_LOADS, PAPER_LOADS, deform, random_stream
 from liver_completion_ros.simulation.negatives import OBJECTS, covered, object_view, reshaping
+from liver_completion_ros.simulation.streams import (
+    MOTIONS,
+    PATHS,
+    SWEEP_S,
+    Laparoscope,
+    Moment,
+    laparoscope_path,
+    motion_of,
+    whole_view,
+)
 from liver_completion_ros.simulation.views import Case
 
 TARGETS = 200
@@ -44,6 +53,9 @@ _FRAMES = {camera: f"a {camera} camera that sees a fifth of the liver or more" f
 _OWN_FRAMES = [name for name in _FRAMES if name != "other-livers"]
 ROW_NAMES = (*(source + view for source in _SOURCES for view in ("", "-dense")), *_PATCHES, *_OWN_FRAMES)
 STREAM = "-stream"
+_PROCEDURES = MOTIONS | PATHS
+_NEAR_A_DENT = 10
+OTHER_SWEEPS = "other-livers-sweep"
 _SOUND_FRAMES, _HIDDEN_FRAMES = 5, 8
 
 
@@ -53,14 +65,23 @@ class SimulatedRows:
         self._warps: dict[tuple[str, int], Warp | TetrahedralWarp] = {}  # rows share them
 
     def row(self, name: str, cases: int) -> Row:
+        if name.startswith("other-livers") and not self._others:
+            raise InputError(f"row {name!r}: give the livers with --other-liver")
         if (kind := name.removesuffix(STREAM)) in _FRAMES:
-            if kind == "other-livers" and not self._others:
-                raise InputError(f"row {name!r}: give the livers with --other-liver")
             draw = partial(self._frame if kind == name else self._stream, kind)
             form = "whole frames" if kind == name else f"streams of {self._stream_s:g} s"
             return Row(name, f"simulated: {form}; {_FRAMES[kind]}", draw, cases, is_segmented=False)
+        if name == OTHER_SWEEPS:
+            return Row(
+                name, "simulated: sweeps over other people's livers", self._other_sweeps, cases, is_segmented=False
+            )
+        if name in _PROCEDURES:
+            return Row(
+                name, f"simulated: {_PROCEDURES[name]}", partial(self._procedure, name), cases, is_segmented=False
+            )
         if name not in ROW_NAMES:
-            raise InputError(f"row {name!r}: choose among {', '.join(ROW_NAMES)}; whole frames also with {STREAM}")
+            names = ", ".join([*ROW_NAMES, *_PROCEDURES, OTHER_SWEEPS])
+            raise InputError(f"row {name!r}: choose among {names}; whole frames also with {STREAM}")
         if name in _PATCHES:
             return Row(name, f"simulated: {_PATCHES[name]}", partial(self._negative, name), cases)
         source, _, dense = name.partition("-")
@@ -95,14 +116,38 @@ class SimulatedRows:
         sound = _SOUND_FRAMES if kind in ("covered", "fat") and index % 4 else 0
         hidden = range(sound, sound + _HIDDEN_FRAMES * (sound > 0 and index % 2))
 
-        def stream() -> Iterator[tuple[int, Trial, bool]]:
+        def stream() -> Iterator[Moment]:
             cases = self._cases(kind, index, deepcopy(rng), sound, 100.0)
             for number, case in enumerate(islice(cases, round(self._stream_s / FRAME_PERIOD_S))):
                 stamp_ns = round(1e9 * FRAME_PERIOD_S * (number, 0, number // 5 * 5)[index % 3])
-                shown = replace(case, points=case.points[:0]) if number in hidden else case
-                yield stamp_ns, self._trial(shown), number >= sound
+                xyz_m = case.points[: 0 if number in hidden else None] / 1000
+                yield Moment(number * FRAME_PERIOD_S, stamp_ns, xyz_m, None, case.move, number >= sound)
 
-        return replace(next(stream())[1], stream=stream)
+        return Trial.of_stream(stream, self._targets)
+
+    def _procedure(self, kind: str, index: int, rng: np.random.Generator) -> Trial:
+        """The shapes come from each simulator and kind of load in turn."""
+        source, liver, anterior, targets = (
+            list(_SOURCES)[index % 3],
+            self._body.surface,
+            self._body.anterior,
+            self._targets,
+        )
+        first = self._warp(source, index // 3 * 2).move
+        if kind in PATHS:
+            return Trial.of_stream(lambda: laparoscope_path(kind, liver, anterior, first, deepcopy(rng)), targets)
+        motion = motion_of(kind, self._body, first, self._warp(source, index // 3 * 2 + 1).move, rng)
+        if kind == "dent":
+            targets = targets[np.argsort(np.linalg.norm(targets - motion.grip, axis=1))[:_NEAR_A_DENT]]
+        return Trial.of_stream(lambda: whole_view(liver, anterior, motion, deepcopy(rng)), targets)
+
+    def _other_sweeps(self, index: int, rng: np.random.Generator) -> Trial:
+        """With and without tf in turn."""
+        other, seconds = self._others[index % len(self._others)], max(self._stream_s, SWEEP_S)
+        return Trial.of_stream(
+            lambda: Laparoscope(other.liver, other.anterior, deepcopy(rng), index % 2 == 0).sweep(None, seconds),
+            self._targets,
+        )
 
     def _cases(
         self, kind: str, index: int, rng: np.random.Generator, sound_frames: int = 0, approach_mm_s: float = 0.0

@@ -7,6 +7,7 @@ import numpy as np
 
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, random_rigid
+from liver_completion_ros.simulation.streams import Moment
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +27,21 @@ class Trial:
     viewpoint: np.ndarray | None
     visible_share: float
     truth: Truth | None  # None: this is no liver
-    # If it is the first frame of a stream: each frame with its stamp in ns, and whether it is scored.
-    stream: Callable[[], Iterator[tuple[int, "Trial", bool]]] | None = None
+    stream: Callable[[], Iterator[Moment]] | None = None  # if it is the first frame of one
+
+    @classmethod
+    def of_stream(
+        cls, stream: Callable[[], Iterator[Moment]], targets_preop: np.ndarray, targets: np.ndarray | None = None
+    ) -> "Trial":
+        """The stream moves the `targets`, which are the pre-operative ones unless it shows a measured liver."""
+        first, targets = next(stream()), targets_preop if targets is None else targets
+        points = 1000.0 * first.xyz_m[np.isfinite(first.xyz_m).all(axis=-1)]
+        points = points if first.T_fixed_camera is None else apply(first.T_fixed_camera, points)
+
+        def moments() -> Iterator[Moment]:
+            return (each._replace(move=each.move and (lambda _, move=each.move: move(targets))) for each in stream())
+
+        return cls(points, None, 0.0, first.move and Truth(targets_preop, first.move(targets)), moments)
 
     def in_random_pose(self, rng: np.random.Generator) -> "Trial":
         if self.stream is not None:

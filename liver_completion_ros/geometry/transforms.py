@@ -1,5 +1,6 @@
 """Rigid transforms as 4x4 matrices. `T_a_b` takes points from frame b into frame a."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -75,3 +76,24 @@ def own_frame(points: np.ndarray) -> np.ndarray:
     z, _, x = np.linalg.eigh(centred.T @ centred)[1].T
     z, x = (np.copysign(1, axis @ centred[0]) * axis for axis in (z, x))
     return rigid(np.column_stack([x, np.cross(z, x), z]), points.mean(axis=0))
+
+
+def moved_about(step: np.ndarray, pivot: np.ndarray) -> np.ndarray:
+    """The transform that turns about `pivot` by the rotation vector `step[:3]`, and then shifts by `step[3:6]`."""
+    crossing, angle = (
+        cross_matrices(step[:3]),
+        math.hypot(*step[:3]) + 1e-12,
+    )  # scipy's Rotation takes ten times as long
+    rotation = (
+        np.eye(3) + math.sin(angle) / angle * crossing + 2 * (math.sin(angle / 2) / angle) ** 2 * crossing @ crossing
+    )
+    return rigid(rotation, pivot + step[3:6] - rotation @ pivot)
+
+
+def step_about(T: np.ndarray, pivot: np.ndarray) -> np.ndarray:
+    """The inverse of `moved_about`."""
+    sines, cosine = _CROSS @ T[:3, :3].ravel() / 2, (T[:3, :3].trace() - 1) / 2
+    if cosine < 0:  # Near a half turn the sines no longer give the axis.
+        return np.concatenate([Rotation.from_matrix(T[:3, :3]).as_rotvec(), apply(T, pivot) - pivot])
+    sine = math.hypot(*sines) + 1e-12
+    return np.concatenate([sines * math.atan2(sine, cosine) / sine, apply(T, pivot) - pivot])

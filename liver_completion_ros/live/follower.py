@@ -12,12 +12,13 @@ import numpy as np
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
 from liver_completion_ros.live.frame_ids import FrameIds
-from liver_completion_ros.live.frames import Frame
+from liver_completion_ros.live.frames import Frame, Tick, tick
 from liver_completion_ros.live.search import Search
 from liver_completion_ros.live.settings import TrackingSettings
+from liver_completion_ros.live.surface_map import Survey
 from liver_completion_ros.live.tally import Tally
 from liver_completion_ros.live.tracker import Pose, Tracker
-from liver_completion_ros.registration.registrar import Registrar
+from liver_completion_ros.registration.registrar import Registrar, Registration
 from liver_completion_ros.registration.verdict import Reason, Verdict
 
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
@@ -53,9 +54,9 @@ class Follower:
 
     def reset(self) -> None:
         """Forget the pose, the frames and any search that is under way."""
-        self._frames: deque[Frame] = deque(maxlen=KEPT_FRAMES)
+        self._ticks: deque[Tick] = deque(maxlen=KEPT_FRAMES)
         self._arrivals_s: deque[float] = deque(maxlen=6)
-        self._offered: tuple[int, Completion] | None = None
+        self._offered: tuple[int, Completion, Survey | None] | None = None
         self._search: Search | None = None
         self._tracker: Tracker | None = None
         self._dissent: np.ndarray | None = None  # where the last search put the probes, in the tracked liver's frame
@@ -73,10 +74,13 @@ class Follower:
             thawed = f"the freeze has ended, because {self.frame_ids.remark}" if self._frozen else self._thawed
             self.reset()
             self._thawed = thawed
-        if self._frames and frame.stamp_ns < self._frames[-1].stamp_ns:
-            self._frames.clear()
+        now = tick(frame, self._ticks[-1] if self._ticks else None)
+        if frame.stamp_ns < self._stamp_ns:
+            self._ticks.clear()
             self._offered = None
-        self._frames.append(frame)
+        self._ticks.append(now)
+        if self._search is not None:
+            self._search.later.append(now)
         self._arrivals_s.append(now_s)
         self._alive_s, self._silent = now_s, False
         if self._tracker is None:
@@ -87,37 +91,39 @@ class Follower:
             self._doubt = Verdict(Reason.NO_DATA, "no point is left after cropping")
         return self.pose()
 
-    def offer(self, stamp_ns: int, completion: Completion) -> None:
-        self._offered = stamp_ns, completion
+    def offer(self, stamp_ns: int, completion: Completion, survey: Survey | None = None) -> None:
+        """The completion of the `survey` that was taken at that stamp, or else of that frame."""
+        self._offered = stamp_ns, completion, survey
 
     def next_search(self) -> Search | None:
         """The search that is due, if any. Once it has run, it goes to `finish`."""
-        if self._offered is None or not self._frames or self._offered[0] > self._frames[-1].stamp_ns:
+        if self._offered is None or not self._ticks or self._offered[0] > self._stamp_ns:
             return None
-        (stamp_ns, completion), self._offered = self._offered, None
+        (stamp_ns, completion, survey), self._offered = self._offered, None
         if not self.wants_completion:
             return None
-        # A completion only proposes, so a neighbour will do if its own patch was skipped.
-        frame = min(reversed(self._frames), key=lambda each: abs(each.stamp_ns - stamp_ns))
+        # A neighbour will do if its own patch was skipped: the tracker starts with a fit to the next frame.
+        own = min(reversed(self._ticks), key=lambda each: abs(each.frame.stamp_ns - stamp_ns))
+        later = deque((each for each in self._ticks if each.time_s > own.time_s), KEPT_FRAMES)
         self._searched_s = self._arrivals_s[-1]
-        self._search = Search(self.registrar, frame, completion)
+        self._search = Search(self.registrar, self.settings, own, survey, completion, later)
         return self._search
 
     def finish(self, search: Search, now_s: float) -> Pose | None:
         """Take in a search that has run. Returns a pose for the newest frame if that has had none and now can."""
-        if search is not self._search or search.verdict is None or now_s - self._arrivals_s[-1] > OLDEST_CLOUD_S:
+        if search is not self._search or search.found is None or now_s - self._arrivals_s[-1] > OLDEST_CLOUD_S:
             return None
-        had_pose = self._frozen is not None or not self._doubt
-        self._weigh(search.verdict)
+        had_pose, self._search = self._frozen is not None or not self._doubt, None
+        self._weigh(search.found)
         if search.tracker is not None and not self._refusal:
-            self._consider(search.tracker, search.frame)
+            self._consider(search.tracker, search)
         if had_pose or self._doubt:
             return None
         self._alive_s, self._silent = now_s, False
         return self.pose()
 
     def tick(self, now_s: float) -> None:
-        self._silent = bool(self._frames) and now_s - self._alive_s > self.timeout_s
+        self._silent = bool(self._ticks) and now_s - self._alive_s > self.timeout_s
 
     def freeze(self) -> bool:
         """Hold the present pose whatever later frames show. False if there is none."""
@@ -150,7 +156,7 @@ class Follower:
         return replace(status, reason="; ".join(filter(None, remarks)))
 
     def _plain_status(self) -> Status:
-        stamp_ns, frozen = self._frames[-1].stamp_ns if self._frames else 0, self._frozen is not None
+        stamp_ns, frozen = self._stamp_ns, self._frozen is not None
         doubt = self._doubt
         if doubt and self._refusal:
             code = doubt.code if doubt.code is Reason.NO_DATA else self._refusal.code
@@ -170,20 +176,27 @@ class Follower:
     def pose(self) -> Pose | None:
         """For the newest frame."""
         pose = self._frozen or (None if self._tracker is None or self._doubt else self._tracker.pose)
-        return pose and replace(pose, stamp_ns=self._frames[-1].stamp_ns)
+        return pose and replace(pose, stamp_ns=self._stamp_ns)
+
+    @property
+    def _stamp_ns(self) -> int:
+        return self._ticks[-1].frame.stamp_ns if self._ticks else 0
 
     def _follow(self, tracker: Tracker) -> None:
-        was_tracking, self._doubt = not self._doubt, tracker.follow(self._frames[-1], self.settings)
+        was_tracking, self._doubt = not self._doubt, tracker.follow(self._ticks[-1], self.settings)
         if self._doubt and was_tracking:  # what earlier searches and completions said was about another scene
             self._refusal = self._offered = self._dissent = None
 
-    def _weigh(self, verdict: Verdict) -> None:
+    def _weigh(self, found: Registration) -> None:
         """Adds a search to what the earlier ones said, and drops a pose that they keep refusing."""
-        is_accepted, tracked = verdict.code is Reason.OK, None if self._doubt else self._tracker
+        verdict, is_accepted, tracked = found.verdict, found.accepted, None if self._doubt else self._tracker
+        share = found.evidence.visible_share if found.evidence else None
         # A view that has shrunk since the registration cannot speak against it.
-        has_shrunk = tracked and tracked.pose.figures["visible_share"] <= 0.8
-        if is_accepted or not (verdict.code is Reason.WIDE_BOUND or has_shrunk):
-            self._tally.add(verdict)
+        has_shrunk = (
+            tracked and min(tracked.pose.figures["visible_share"], (share or 1) / tracked.searched_share) <= 0.8
+        )
+        if is_accepted or not (verdict.code in (Reason.WIDE_BOUND, Reason.TOO_SMALL) or has_shrunk):
+            self._tally.add(verdict, share or 0.0)
         self._tally.weigh_suspicion(verdict, bool(self._tracker and self._tracker.may_be_covered))
         self._refusal = None if is_accepted else verdict
         if not self._tally.is_confirmed:
@@ -191,11 +204,11 @@ class Follower:
             if tracked:
                 self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
 
-    def _consider(self, found: Tracker, frame: Frame) -> None:
+    def _consider(self, found: Tracker, search: Search) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
         known = None if self._replace else self._tracker
         may_be_covered = known and known.may_be_covered and known.agrees_with(found, 2)
-        if frame is not self._frames[-1] and (doubt := found.follow(self._frames[-1], self.settings)):
+        if search.later and (doubt := found.follow(self._ticks[-1], self.settings)):
             self._refusal = Verdict(doubt.code, f"the scene changed during the search: {doubt.reason}")
         elif may_be_covered and not self._tally.rules_out_cover:
             self._refusal = Verdict(Reason.COVERED, "the surface has risen; if nothing covers it, call liver/register")
@@ -203,8 +216,7 @@ class Follower:
             self._adopt(found, None)
         elif known.agrees_with(found):
             self._dissent = None
-            # Searches of one scene differ by a few mm, so a tracked pose gives way only for a reason.
-            if known.shape_has_changed or found.reference.area_mm2 > 1.25 * known.reference.area_mm2:
+            if known.is_bettered_by(found):
                 found.take_over_from(known)
                 self._adopt(found, None)
         else:
@@ -219,5 +231,5 @@ class Follower:
         self._tracker, self._dissent, self._doubt, self._replace, self._has_tracked = found, None, doubt, False, True
 
     def _check_is_due(self) -> bool:
-        urgent = self._refusal or self._dissent is not None or (self._tracker and self._tracker.shape_has_changed)
+        urgent = self._refusal or self._dissent is not None or (self._tracker and self._tracker.is_stale)
         return self._arrivals_s[-1] - self._searched_s >= self.settings.check_period_s / (4 if urgent else 1)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from liver_completion_ros.segmentation.candidates import Segments
 
 # No depth camera in an operating room measures this far, and every one measures beyond this many millimetres.
 IMPLAUSIBLE_RANGE_M = 20.0
+_SHORTEST_STEP_S, _ODD_STEP_S = 0.002, 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,22 @@ class Frame:
     @cached_property
     def segments(self) -> Segments:
         return Segments(self.points, self.viewpoint)
+
+
+class Tick(NamedTuple):
+    frame: Frame
+    time_s: float  # which only goes forward
+    has_tf: bool  # A camera that has moved among its points has had them put into a frame that stands still.
+
+
+def tick(frame: Frame, last: Tick | None) -> Tick:
+    """A stamp that stands still or goes back counts as a long step."""
+    if last is None:
+        return Tick(frame, 0.0, False)
+    seconds = (frame.stamp_ns - last.frame.stamp_ns) / 1e9
+    is_known = len(frame.points) > 0 and len(last.frame.points) > 0  # An empty patch has no viewpoint.
+    has_moved = is_known and not np.array_equal(frame.viewpoint, last.frame.viewpoint)
+    return Tick(frame, last.time_s + (seconds if seconds > _SHORTEST_STEP_S else _ODD_STEP_S), last.has_tf or has_moved)
 
 
 def crop_frame(

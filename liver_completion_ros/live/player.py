@@ -3,8 +3,9 @@
 import numpy as np
 
 from liver_completion_ros.live.follower import Follower
-from liver_completion_ros.live.frames import Frame
+from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.settings import LiveSettings
+from liver_completion_ros.live.surface_map import SurfaceMap
 from liver_completion_ros.live.tracker import Pose
 from liver_completion_ros.pipeline import Pipeline, propose
 
@@ -14,13 +15,21 @@ class Player:
 
     def __init__(self, pipeline: Pipeline, settings: LiveSettings) -> None:
         self.follower = Follower(pipeline.registrar, settings.tracking)
+        self._crop = settings.crop
         self._completer, self._period_s = pipeline.completer, settings.proposal.completion_period_s
-        self._completed_s = -np.inf
+        self.map, self._completed_s = SurfaceMap(pipeline.registrar.settings.mapping), -np.inf
 
     def play(self, frame: Frame, now_s: float) -> Pose | None:
         self.follower.step(frame, now_s)
+        self.map.add(frame)
         self.search(frame, now_s)
         return self.follower.pose()
+
+    def play_cloud(
+        self, stamp_ns: int, xyz_m: np.ndarray, now_s: float, T_fixed_camera: np.ndarray | None = None
+    ) -> Pose | None:
+        crop = crop_frame(xyz_m, self._crop, None, T_fixed_camera)
+        return self.play(Frame(stamp_ns, crop.points, crop.viewpoint), now_s)
 
     def search(self, frame: Frame, now_s: float) -> Pose | None:
         """Complete and search the frame that was just stepped, if that is due."""
@@ -29,6 +38,7 @@ class Player:
         if not due or len(frame.points) == 0:
             return None
         self._completed_s = now_s
-        follower.offer(frame.stamp_ns, propose(self._completer, frame.segments, mesh=False))
+        survey = self.map.survey()
+        follower.offer(frame.stamp_ns, propose(self._completer, (survey or frame).segments, mesh=False), survey)
         search = follower.next_search()
         return None if search is None else follower.finish(search.run(), now_s)

@@ -1,146 +1,189 @@
 """The surface that tracking follows: the registered liver, plus what the registration left unexplained.
 
 Frames of one view share their errors, so a fit to the bare model would slide whenever a part of the view is hidden.
-Here each frame is fitted to the same sites, less each site's first residual. What is fitted is then only the change
-since the registration, whose size the evidence sets: none, in a still scene. Errors cannot add up from frame to frame.
+Here each frame is read at the same sites, less each site's first residual. What is fitted is then only the change
+since the registration, and errors cannot add up from frame to frame.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from liver_completion_ros.geometry.clouds import condense
+from liver_completion_ros.geometry.clouds import spread_evenly
 from liver_completion_ros.geometry.compiled import f32, kernel
-from liver_completion_ros.geometry.transforms import apply, invert, unit
-from liver_completion_ros.live.frames import Frame
-from liver_completion_ros.registration.correspondences import match
-from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
-from liver_completion_ros.registration.gauss_newton import Anchor
-from liver_completion_ros.registration.observations import Observations
-from liver_completion_ros.registration.registrar import Registrar
+from liver_completion_ros.geometry.cropping import thin
+from liver_completion_ros.geometry.range_image import polar
+from liver_completion_ros.geometry.transforms import apply, frame_along, invert, unit
+from liver_completion_ros.registration.correspondences import Model, match
+from liver_completion_ros.registration.dents import Dent, pressed
+from liver_completion_ros.registration.estimator import Hypothesis
+from liver_completion_ros.registration.settings import Tracking
+
+_NEIGHBOURS, _LEAST_COSINE = 6, 0.2
+
+
+class Liver(NamedTuple):
+    """One state of it."""
+
+    fit: Hypothesis
+    dents: tuple[Dent, ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Sight:
-    """What a frame shows along each site's ray."""
+    """What a cloud shows along each site's ray."""
 
-    seen: np.ndarray  # which sites it ends on; the others are hidden, or seen through
-    points: np.ndarray  # the mean of those at each site that is seen
-    visible_share: float
-    see_through_share: float  # of the sites that are not hidden
-    noise_mm: float  # of one point
+    seen: np.ndarray  # the sites that it ends on
+    points: np.ndarray  # the mean of its points at each
+    heights_mm: np.ndarray  # of those above their sites
+    normals: np.ndarray
     variances: np.ndarray  # of each mean
-    off_mm: float  # the RMS height of the means above their sites
+    noise_mm: float  # of one point
+    is_whole: np.ndarray  # whether a site has its points on every side, and none before or behind it
+    hidden: int  # how many sites it ends before
+    through: int  # and behind
 
+    @property
+    def off_mm(self) -> float:
+        return float(np.linalg.norm(self.heights_mm) / np.sqrt(max(len(self.seen), 1)))
 
-@dataclass(frozen=True, eq=False)
-class Change:
-    fit: Fit
-    sight: Sight
-    misfit_mm: float  # what is left beyond noise
+    @property
+    def unhidden_share(self) -> float:
+        return len(self.seen) / max(len(self.seen) + self.hidden + self.through, 1)
+
+    @property
+    def see_through_share(self) -> float:
+        return self.through / max(len(self.seen) + self.through, 1)
 
 
 class ReferenceSurface:
-    def __init__(
-        self, registrar: Registrar, estimate: Estimate, liver: np.ndarray, has_camera: bool, frame: Frame
-    ) -> None:
-        """`liver` holds those points of the `frame` that gave `estimate`."""
-        model, own, T_preop_scan = registrar.model, registrar.settings.tracking, invert(estimate.T_scan_preop)
-        self._own, self._estimate, self._has_camera = own, estimate, has_camera
-        about = estimate.coefficients[: 3 + own.level.modes]
-        self.registered = Hypothesis(own.change, T_preop_scan, about)
-        places = apply(T_preop_scan, condense(liver, min(own.level.points, len(liver) // 2)))
-        priors = registrar.settings._replace(noise=own.noise, camera=own.camera, shape=own.shape)
-        self._estimator = Estimator(model, priors, Observations(places), own.level)
+    """Its sites are spread over the whole liver. One is known from when it is first seen."""
 
-        under = KDTree(estimate.shape.vertices).query(places)[1]
-        facing = unit(model.normals[under].sum(axis=0))
-        self._normals = match(model, places, about, facing, under, True)[1]
-        self._modes = model.vertex_modes[under, :, : len(about)]
-        self._at_rest, self._radius_mm = places - self._modes @ about, np.median(KDTree(places).query(places, [2])[0])
+    def __init__(self, model: Model, own: Tracking, modes: int) -> None:
+        self._model, self._own, hubs = model, own, spread_evenly(model.vertices, own.sites)
+        self._hubs = hubs
+        self.at_rest, self._normals = model.vertices[hubs], model.normals[hubs]
+        self.modes, self._turns = (
+            each[hubs, :, :modes].reshape(-1, modes) for each in (model.vertex_modes, model.normal_modes)
+        )
+        gaps_mm, self._neighbours = KDTree(self.at_rest).query(self.at_rest, range(2, _NEIGHBOURS + 2))
+        self._radius_mm = float(np.median(gaps_mm[:, 0]))
+        self.known, (self.offsets_mm, self.variances) = np.zeros(len(hubs), bool), np.zeros((2, len(hubs)))
 
-        self._usable = np.ones(len(places), bool)
-        sight = self._look(frame, self.registered, own.gate_mm)
-        self._usable, (self._offsets_mm, self._variances) = sight.seen, np.zeros((2, len(places)))
-        offsets_mm = match(model, apply(T_preop_scan, sight.points), about, facing, under[sight.seen], True)[0]
-        self._offsets_mm[sight.seen], self._variances[sight.seen] = offsets_mm, sight.variances
-        self.offset_rms_mm, self.area_mm2 = np.sqrt(np.mean(self._offsets_mm**2)), sight.seen.sum() * self._radius_mm**2
+    def start(self, liver: Liver, on_liver: np.ndarray, cloud: np.ndarray, viewpoint: np.ndarray | None) -> Sight:
+        """From the registered `cloud`, of which the fit took the points `on_liver`."""
+        (sites, normals), T = self.placed(liver), liver.fit.T_preop_scan
+        points = self.undented(apply(T, thin(on_liver, 2000)), liver.dents)
+        facing = unit(normals[KDTree(sites).query(thin(on_liver, 200))[1]].sum(axis=0)) @ T[:3, :3].T
+        heights_mm, _ = match(
+            self._model, points, liver.fit.coefficients, facing, under := np.full(len(points), -1), True
+        )
+        gaps_mm, nearest = KDTree(self._model.vertices[under]).query(self.at_rest)
+        near = np.flatnonzero(gaps_mm < 0.6 * self._radius_mm)
+        self.offsets_mm[near] = heights_mm[nearest[near]]
+        sight = self.look(cloud, viewpoint, liver, self._own.gate_mm, near)
+        self._learn(sight, liver, np.ones(len(sight.seen), bool))
+        return sight
 
-    def follow(self, frame: Frame, last: Hypothesis, wide: bool) -> Change | None:
-        """None if too little is seen. A `wide` fit first reaches, rigidly, for a liver that has moved far."""
-        own, start = self._own, last
-        for gate_mm in (*own.wide_gates_mm * wide, *[own.gate_mm] * 3):
-            if (sight := self._look(frame, start, gate_mm)).seen.sum() < own.least_sites:
-                return None
-            if gate_mm > own.gate_mm:
-                rigid = self._fit(
-                    sight, Hypothesis(own.rigid, start.T_preop_scan, start.coefficients), last.coefficients
-                )
-                start = replace(last, T_preop_scan=rigid.T_preop_scan)
-                continue
-            start = fit = self._fit(sight, start, self.registered.coefficients)
-            if sight.off_mm < own.settled_mm + 2 * np.sqrt(sight.variances.mean()):
-                break
-        excess = np.mean(fit.linearised.distances_mm**2 - sight.variances - self._variances[sight.seen])
-        return Change(fit, sight, float(np.sqrt(max(excess, 0.0))))
+    def extend(self, cloud: np.ndarray, viewpoint: np.ndarray, liver: Liver) -> None:
+        """To the sites beside the known ones, where the cloud goes on as they do."""
+        beside = self.known[self._neighbours]
+        new = np.flatnonzero(~self.known & (beside.sum(axis=1) >= 2))
+        self.offsets_mm[new] = (self.offsets_mm[self._neighbours[new]] * beside[new]).sum(axis=1) / beside[new].sum(
+            axis=1
+        )
+        sight = self.look(cloud, viewpoint, liver, self._own.gate_mm, new)
+        self._learn(sight, liver, sight.is_whole & (np.abs(sight.heights_mm) < self._own.continues_mm))
 
-    def as_cover(self, change: Change) -> Fit | None:
-        """The rival to any change: that something has come to lie on the liver. None if no site has risen."""
-        start = Hypothesis(self._own.cover, change.fit.T_preop_scan, change.fit.coefficients)
-        moves = (self._sites(start) - self._sites(self.registered)) @ self.registered.T_preop_scan[:3, :3].T
-        if (moves * self._normals).sum(axis=1).max() < self._own.least_cover_mm:
-            return None
-        return self._fit(change.sight, start, self.registered.coefficients)
+    def _learn(self, sight: Sight, liver: Liver, chosen: np.ndarray) -> None:
+        if chosen.any():
+            sites, T = sight.seen[chosen], liver.fit.T_preop_scan
+            points, facing = (
+                self.undented(apply(T, sight.points[chosen]), liver.dents),
+                unit(self._normals[sites].sum(axis=0)),
+            )
+            under = self._hubs[sites]
+            self.offsets_mm[sites] = match(self._model, points, liver.fit.coefficients, facing, under, False)[0]
+            self.known[sites], self.variances[sites] = True, sight.variances[chosen]
 
-    def estimate(self, fit: Fit) -> Estimate:
-        """Its covariance is that of the change alone."""
-        whole, own = self._estimate, fit.as_estimate(self._estimate.prior)
-        coefficients, covariance = whole.coefficients.copy(), np.zeros_like(whole.covariance)
-        coefficients[: len(own.coefficients)] = own.coefficients
-        covariance[: len(own.covariance), : len(own.covariance)] = own.covariance
-        return replace(whole, T_scan_preop=own.T_scan_preop, coefficients=coefficients, covariance=covariance)
+    def around(self, sites: np.ndarray) -> np.ndarray:
+        """These and their neighbours, in order."""
+        return np.union1d(sites, self._neighbours[sites])
 
-    def _fit(self, sight: Sight, start: Hypothesis, about: np.ndarray) -> Fit:
-        T, seen = start.T_preop_scan, sight.seen
-        points = sight.points - self._offsets_mm[seen, None] * self._normals[seen] @ T[:3, :3]
-        estimator = self._estimator.again(points, seen, apply(invert(T), self._estimate.pivot), sight.off_mm, about)
-        moved_mm = np.sqrt(max(sight.off_mm**2 - np.mean(sight.variances + self._variances[seen]), 0))
-        step = np.repeat(self._own.step, 3) * max(moved_mm / self._own.still_mm, 1)
-        anchor = None if start.explanation == self._own.cover else Anchor(T, np.diag(step**-2.0))
-        return estimator.fit(replace(start, errors=None, cover_mm=None), anchor)
+    def placed(self, liver: Liver) -> tuple[np.ndarray, np.ndarray]:
+        """Every site and its normal, in the cloud's frame."""
+        coefficients, T = liver.fit.coefficients.astype(f32), invert(liver.fit.T_preop_scan)
+        normals = unit(self._normals + (self._turns @ coefficients).reshape(-1, 3))
+        sites = pressed(self.at_rest + (self.modes @ coefficients).reshape(-1, 3), liver.dents)
+        return apply(T, sites + self.offsets_mm[:, None] * normals), normals @ T[:3, :3].T
 
-    def _sites(self, state: Hypothesis) -> np.ndarray:
-        return apply(invert(state.T_preop_scan), self._at_rest + self._modes @ state.coefficients.astype(f32))
+    @staticmethod
+    def undented(points: np.ndarray, dents: Sequence[Dent]) -> np.ndarray:
+        for dent in dents:
+            points = dent.undone(points)
+        return points
 
-    def _look(self, frame: Frame, state: Hypothesis, gate_mm: float) -> Sight:
-        """With no camera, each site is looked at along its normal."""
-        sites, xyz = self._sites(state), np.ascontiguousarray(frame.points.T, f32)
-        normals = self._normals @ state.T_preop_scan[:3, :3]
-        ways = unit(sites - frame.viewpoint) if self._has_camera else -normals
-        sums = _gather(xyz, np.hstack([sites, ways, normals], dtype=f32), f32(self._radius_mm), f32(gate_mm)).T
-        seen = self._usable & (3 * sums[0] > np.maximum(sums[1], sums[2]))
-        through = (self._usable & ~seen & (sums[2] > sums[1])).sum()
-        weights, _, _, squared_weights, squared_heights, *moments = sums[:, seen]
+    def look(
+        self,
+        cloud: np.ndarray,
+        viewpoint: np.ndarray | None,
+        liver: Liver,
+        gate_mm: float,
+        among: np.ndarray | None = None,
+    ) -> Sight:
+        """At the known sites, or those given. With no camera, each is looked at along its normal."""
+        among = np.flatnonzero(self.known) if among is None else among
+        sites, normals = (each[among] for each in self.placed(liver))
+        ways = -normals if viewpoint is None else unit(sites - viewpoint)
+        facing = (ways * normals).sum(axis=1) < -_LEAST_COSINE
+        among, sites, normals, ways = among[facing], sites[facing], normals[facing], ways[facing]
+        xyz, spans = _strips(cloud, viewpoint, sites, self._radius_mm)
+        sums = _gather(xyz, np.hstack([sites, ways, normals], dtype=f32), spans, f32(self._radius_mm), f32(gate_mm)).T
+        seen = 3 * sums[0] > np.maximum(sums[1], sums[2])
+        hidden, through = (int((~seen & (sums[a] > sums[b])).sum()) for a, b in ((1, 2), (2, 1)))
+        weights, before, behind, squared_weights, squared_heights, *moments = sums[:, seen]
         means, shares = (moments / weights).T, squared_weights / weights**2
         heights = (means * normals[seen]).sum(axis=1)
         noise = max((squared_heights - weights * heights**2).sum(), 0) / (weights @ (1 - shares) + 1e-3)
-        off_mm = float(np.linalg.norm(heights) / np.sqrt(max(len(heights), 1)))
-        visible, through = seen.sum() / max(self._usable.sum(), 1), through / max(through + seen.sum(), 1)
-        return Sight(seen, sites[seen] + means, visible, through, noise**0.5, noise * shares, off_mm)
+        is_whole = (np.linalg.norm(np.cross(means, ways[seen]), axis=1) < self._own.whole * self._radius_mm) & (
+            before + behind < weights / 20
+        )
+        points = sites[seen] + means
+        return Sight(among[seen], points, heights, normals[seen], noise * shares, noise**0.5, is_whole, hidden, through)
 
 
-@kernel("f8[:, ::1](f4[:, ::1], f4[:, ::1], f4, f4)", fastmath=True, error_model="numpy")
-def _gather(xyz: np.ndarray, sites: np.ndarray, radius_mm: float, gate_mm: float) -> np.ndarray:
+def _strips(
+    cloud: np.ndarray, viewpoint: np.ndarray | None, sites: np.ndarray, radius_mm: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The points as three rows, sorted across the view; and for each site, the span of those near its ray."""
+    if viewpoint is None or len(cloud) == 0 or len(sites) == 0:
+        return np.ascontiguousarray(cloud.T, f32), np.tile([0, len(cloud)], (len(sites), 1))
+    (ways, ranges), across = polar(sites - viewpoint), frame_along(sites.mean(axis=0) - viewpoint)[:, 0]
+    rays = np.ascontiguousarray(cloud.T, f32) - viewpoint[:, None].astype(f32)
+    sines = (1000 * (across.astype(f32) @ rays) / np.sqrt(np.einsum("in,in->n", rays, rays) + 1e-6)).astype(np.int16)
+    order = np.argsort(sines, kind="stable")  # a radix sort
+    limits = 1000 * ((ways @ across)[:, None] + np.outer(radius_mm / ranges, [-1.1, 1.1]))
+    return rays.take(order, axis=1) + viewpoint[:, None].astype(f32), np.searchsorted(sines[order], limits)
+
+
+@kernel("f8[:, ::1](f4[:, ::1], f4[:, ::1], i8[:, ::1], f4, f4)", fastmath=True, error_model="numpy")
+def _gather(xyz: np.ndarray, sites: np.ndarray, spans: np.ndarray, radius_mm: float, gate_mm: float) -> np.ndarray:
     """Sums over the points around each site's ray: the weights of those on the surface, before it and behind it; and
     of the first, their squared weights, squared heights and places."""
     sums, zero = np.empty((len(sites), 8)), f32(0)
     for k in range(len(sites)):
         sx, sy, sz, wx, wy, wz, nx, ny, nz = sites[k]
         on = before = behind = squared = heights = mx = my = mz = zero
-        for i in range(xyz.shape[1]):
-            x, y, z = xyz[0, i] - sx, xyz[1, i] - sy, xyz[2, i] - sz
+        xs, ys, zs = (
+            xyz[0, spans[k, 0] : spans[k, 1]],
+            xyz[1, spans[k, 0] : spans[k, 1]],
+            xyz[2, spans[k, 0] : spans[k, 1]],
+        )
+        for i in range(len(xs)):
+            x, y, z = xs[i] - sx, ys[i] - sy, zs[i] - sz
             along, height = x * wx + y * wy + z * wz, x * nx + y * ny + z * nz
             weight = max(f32(1) - (x * x + y * y + z * z - along * along) / (radius_mm * radius_mm), zero)
             own = weight if (abs(height) < gate_mm) & (abs(along) < radius_mm + gate_mm + gate_mm) else zero

@@ -1,26 +1,37 @@
-"""One global search of one frame. It shares nothing with tracking, so it can run on another thread."""
+"""One global search, of the map or of one frame. It shares nothing with tracking, so it can run on another thread."""
 
+from collections import deque
 from dataclasses import dataclass
 
 from liver_completion_ros.geometry.clouds import Completion
-from liver_completion_ros.live.frames import Frame
+from liver_completion_ros.live.frames import Tick
+from liver_completion_ros.live.settings import TrackingSettings
+from liver_completion_ros.live.surface_map import Survey
 from liver_completion_ros.live.tracker import Tracker
 from liver_completion_ros.pipeline import register_frame
-from liver_completion_ros.registration.registrar import Registrar
-from liver_completion_ros.registration.verdict import Verdict
+from liver_completion_ros.registration.registrar import Registrar, Registration
+
+_STRIDE_S = 0.06
 
 
 @dataclass(eq=False)
 class Search:
     registrar: Registrar
-    frame: Frame
+    settings: TrackingSettings
+    tick: Tick  # that is searched; then, that the tracker has come to
+    survey: Survey | None
     completion: Completion
-    verdict: Verdict | None = None  # once it has run
+    later: deque[Tick]  # The follower adds each new frame.
+    found: Registration | None = None  # once it has run
     tracker: Tracker | None = None  # if it was accepted
 
     def run(self) -> "Search":
-        found = register_frame(self.registrar, self.frame.segments, self.completion)
-        if found.estimate is not None:
-            self.tracker = Tracker(self.registrar, found.estimate, found.liver_points, found.has_camera, self.frame)
-        self.verdict = found.verdict
+        found = register_frame(self.registrar, (self.survey or self.tick.frame).segments, self.completion)
+        if found.accepted:
+            self.tracker = Tracker(self.registrar, found, self.tick, self.survey)
+            while self.survey and len(self.later) > 1:  # A close-up has moved on too far to be found in one step.
+                if (tick := self.later.popleft()).time_s - self.tick.time_s >= _STRIDE_S:
+                    self.tracker.follow(tick, self.settings)
+                    self.tick = tick
+        self.found = found
         return self

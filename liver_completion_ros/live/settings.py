@@ -51,6 +51,17 @@ class CropSettings(Checked):
 
 
 @dataclass(frozen=True)
+class FrameSetup(Checked):
+    fixed_frame: str = setting("", "Move each cloud into this tf frame, at its stamp. For a camera that moves.")
+
+
+@dataclass(frozen=True)
+class IntakeSettings(Checked):
+    max_wait_s: float = setting(0.5, "How long a message may wait for its mask, camera_info or tf.", (0.0, 5.0))
+    mask_max_age_s: float = setting(0.2, "How far a mask's stamp may be from its cloud's.", (0.0, 5.0))
+
+
+@dataclass(frozen=True)
 class ProposalSettings(Checked):
     completion_period_s: float = setting(0.5, "The least time between the starts of two completions.", (0.0, 10.0))
 
@@ -62,7 +73,7 @@ class TrackingSettings(Checked):
     )
     check_period_s: float = setting(2.0, "How often a tracked pose is checked against a global search.", (0.1, 60.0))
     min_visible_share: float = setting(
-        0.3, "Tracking is lost when less than this share of the surface seen at registration is in view.", (0.05, 1.0)
+        0.3, "Tracking is lost when less than this share of the known surface in view is not hidden.", (0.05, 1.0)
     )
     max_see_through_share: float = setting(
         0.05, "Tracking is lost when the camera sees through this share of the registered surface.", (0.01, 0.5)
@@ -78,9 +89,11 @@ class LiveSettings(NamedTuple):
     crop: CropSettings = CropSettings()
     proposal: ProposalSettings = ProposalSettings()
     tracking: TrackingSettings = TrackingSettings()
+    intake: IntakeSettings = IntakeSettings()
+    frame: FrameSetup = FrameSetup()
 
     def by_name(self) -> dict[str, Any]:
-        return asdict(self.crop) | asdict(self.proposal) | asdict(self.tracking)
+        return {name: value for group in self for name, value in asdict(group).items()}
 
 
 def parse_settings(assignments: list[str]) -> LiveSettings:

@@ -6,7 +6,7 @@ import os
 import re
 import sqlite3
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from rosbags.rosbag2 import StoragePlugin, Writer
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.messages.storage import STORAGES, Storage, message_types
 
-CLOUD_TYPE = "sensor_msgs/msg/PointCloud2"
+CLOUD_TYPE, IMAGE_TYPE = "sensor_msgs/msg/PointCloud2", "sensor_msgs/msg/Image"
 _ZSTD = b"\x28\xb5\x2f\xfd"  # No serialized message starts so.
 
 
@@ -61,13 +61,16 @@ class BagReader:
         """It may turn out so only once the messages have been read."""
         return any(storage.is_cut_short for storage in self._storages)
 
-    def cloud_topic(self, wanted: str | None = None) -> str:
-        """The topic of clouds that was asked for, or else the only one."""
-        clouds = [name for name, (kind, count) in self.topics.items() if kind == CLOUD_TYPE and count]
-        chosen = [name for name in clouds if wanted is None or name.lstrip("/") == wanted.lstrip("/")]
+    def topic_of(self, kinds: Sequence[str], wanted: str | None, option: str, left_out: Container[str] = ()) -> str:
+        """The topic of one of these types that was asked for with this `option`, or else the only one."""
+        found = [
+            name for name, (kind, count) in self.topics.items() if kind in kinds and count and name not in left_out
+        ]
+        chosen = [name for name in found if wanted is None or name.lstrip("/") == wanted.lstrip("/")]
         if len(chosen) == 1:
             return chosen[0]
-        cause = "has several cloud topics: choose one with --topic" if chosen else "has no PointCloud2 messages"
+        names = " or ".join(kind.rpartition("/")[2] for kind in kinds)
+        cause = f"has several {names} topics: choose one with {option}" if chosen else f"has no {names} messages"
         listing = ", ".join(f"{name} ({count} {kind})" for name, (kind, count) in self.topics.items())
         raise InputError(f"{self._path}: {cause}{f' on {wanted}' if wanted else ''}. It holds: {listing or 'nothing'}")
 

@@ -1,4 +1,4 @@
-"""The two clouds that completion_node hands to registration_node: `liver/patch` and `liver/completed`.
+"""The clouds that completion_node hands to registration_node: `liver/patch`, `liver/scene` and `liver/completed`.
 
 Each point carries the sender's bundle, so that no message can be used before that has been checked.
 """
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.live.surface_map import Survey
 from liver_completion_ros.messages.cdr import MM_PER_M, Header
 from liver_completion_ros.messages.clouds import XYZ, cloud_bytes, field_names, read_field, read_xyz
 
@@ -26,6 +27,14 @@ def read_patch(cloud: Any) -> tuple[np.ndarray, np.ndarray]:
     points = _read_mm(cloud, XYZ)
     has_viewpoint = len(points) > 0 and _VIEWPOINT[0] in field_names(cloud)
     return points, _read_mm(cloud, _VIEWPOINT)[0] if has_viewpoint else np.zeros(3)
+
+
+def survey_bytes(header: Header, survey: Survey, bundle_id: str) -> bytes:
+    return cloud_bytes(header, survey.points / MM_PER_M, bundle=_tag(bundle_id), age=survey.ages_s.astype(np.float32))
+
+
+def read_survey(cloud: Any) -> Survey:
+    return Survey(_read_mm(cloud, XYZ), read_field(cloud, "age").ravel().astype(float))
 
 
 def completion_bytes(header: Header, points: np.ndarray, preop_points: np.ndarray, bundle_id: str) -> bytes:

@@ -45,6 +45,7 @@ class LiverNode(LifecycleNode):
                 service.callback = partial(self._change_state, service.callback)
 
     # What each node fills in.
+    alternatives = 1  # how many of its first inputs can each be the main one
     load: Callable[[Bundle], None]
     unload: Callable[[], None]
     start: Callable[[], None]  # calls `listen`, for the main input first
@@ -121,6 +122,10 @@ class LiverNode(LifecycleNode):
     on_deactivate = partialmethod(_transition, _deactivate)
     on_cleanup = on_shutdown = partialmethod(_transition, _clean_up)
 
+    def _why_silent(self) -> str:
+        main = self._inputs[: self.alternatives]
+        return next((each for each in main if each.is_named), main[0]).why_silent()
+
     def _heartbeat(self) -> None:
         self.beat()
         for each in self._inputs:
@@ -131,7 +136,7 @@ class LiverNode(LifecycleNode):
         if self._failure is not None:
             level, message = DiagnosticStatus.ERROR, str(self._failure)
             self.get_logger().error(message, throttle_duration_sec=30.0)
-        elif self.active and (trouble := self.health.trouble(self._inputs[0].why_silent)):
+        elif self.active and (trouble := self.health.trouble(self._why_silent)):
             level, message = max(level, DiagnosticStatus.WARN), trouble
         array = DiagnosticArray(status=[self.status_message(level, message, values | self.health.figures())])
         array.header.stamp = self.get_clock().now().to_msg()

@@ -23,6 +23,14 @@ class Input:
             self.close()
             self._subscription = self._subscribe(reliability)
 
+    @property
+    def is_named(self) -> bool:
+        """Whether it has a publisher, or has been remapped."""
+        return (
+            bool(self._publishers())
+            or self._subscription.topic_name.rpartition("/")[2] != self._topic.rpartition("/")[2]
+        )
+
     def why_silent(self) -> str:
         name, kind = self._subscription.topic_name, self._type.__name__
         sent = {publisher.topic_type.rpartition("/")[2] for publisher in self._publishers()}

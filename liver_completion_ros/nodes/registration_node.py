@@ -46,6 +46,7 @@ class RegistrationNode(LiverNode):
         self._statuses = self.create_publisher(DiagnosticStatus, "liver/status", 10)
         self._display = Display(self)
         self._announced: tuple[object, ...] = ()
+        self._resets = 0
         for request in "register", "freeze", "release", "reset":
             self.create_service(Trigger, f"liver/{request}", partial(self._serve, request))
 
@@ -60,7 +61,9 @@ class RegistrationNode(LiverNode):
     def start(self) -> None:
         self._follower.reset()
         self._refusal = ""
+        self._scene: PointCloud2 | None = None
         self.listen(PointCloud2, "liver/patch", self._on_patch)
+        self.listen(PointCloud2, "liver/scene", partial(setattr, self, "_scene"))
         self.listen(PointCloud2, "liver/completed", self._on_completion)
 
     def stop(self) -> None:
@@ -95,7 +98,9 @@ class RegistrationNode(LiverNode):
     def _on_completion(self, cloud: PointCloud2) -> None:
         header = Header.of(cloud)
         self._check_sender(cloud, header)
-        self._follower.offer(header.stamp_ns, Completion(*handover.read_completion(cloud)))
+        scene, self._scene = self._scene, None
+        survey = handover.read_survey(scene) if scene and Header.of(scene) == header else None
+        self._follower.offer(header.stamp_ns, Completion(*handover.read_completion(cloud)), survey)
         self._publish(None)
 
     def _on_search(self, search: Search) -> None:
@@ -143,6 +148,7 @@ class RegistrationNode(LiverNode):
             "stamp": "{}.{:09d}".format(*divmod(status.stamp_ns, NS_PER_S)),
             "frozen": status.frozen,
             "wants_completion": wants_completion,
+            "resets": self._resets,
         }
         message = f"{status.state}: {status.reason}"
         self._statuses.publish(self.status_message(_level(status), message, values | status.figures))
@@ -152,6 +158,7 @@ class RegistrationNode(LiverNode):
         if not self.active:
             reply.message = _NOT_ACTIVE
             return reply
+        self._resets += request == "reset"
         getattr(self._follower, "register_again" if request == "register" else request)()
         self._announce()
         status = self._status()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.live.settings import Checked, setting
+from liver_completion_ros.live.settings import Checked, FrameSetup, setting
 from liver_completion_ros.messages.poses import LIVER_FRAME
 from liver_completion_ros.registration.settings import METHODS, SOLVERS, RegistrationOptions
 
@@ -18,9 +18,8 @@ class Setup(Checked):
 
 
 @dataclass(frozen=True)
-class CompletionSetup(Setup):
+class CompletionSetup(Setup, FrameSetup):
     device: str = setting("auto", "Where the network runs.", choices=("auto", "cpu", "cuda"))
-    fixed_frame: str = setting("", "Move each cloud into this tf frame, at its stamp. For a camera that moves.")
     use_mask: bool = setting(False, "Keep only the pixels that are not zero in the image on `mask`.")
 
 
@@ -38,8 +37,6 @@ class RegistrationSetup(Setup):
 
 @dataclass(frozen=True)
 class CompletionSettings(Checked):
-    max_wait_s: float = setting(0.5, "How long a cloud may wait for its mask or its tf.", (0.0, 5.0))
-    mask_max_age_s: float = setting(0.2, "How far a mask's stamp may be from its cloud's.", (0.0, 5.0))
     mesh_period_s: float = setting(2.0, "The least time between two meshes on `liver/mesh`.", (0.0, 60.0))
 
 

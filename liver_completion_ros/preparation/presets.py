@@ -20,6 +20,7 @@ class Preset:
     modes: int = 80
     held_out: int = 240  # deformations, one scan each: half for the bounds, half for the report
     negatives: int = 144  # scans of what is not this bare liver, for the threshold
+    streams: int = 24  # for the bounds while tracking
 
 
 _SMALL = NetworkSettings(points=96, neighbours=7, edge_width=8, encoder_width=8, encoder_blocks=1, latent=8)
@@ -44,6 +45,7 @@ PRESETS = {
         views_each=64,
         held_out=497,
         negatives=300,
+        streams=60,
     ),
     "smoke": Preset(
         _TINY,
@@ -56,5 +58,6 @@ PRESETS = {
         modes=40,
         held_out=48,
         negatives=18,
+        streams=2,
     ),
 }

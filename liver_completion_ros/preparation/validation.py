@@ -10,6 +10,7 @@ from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import FORMAT_VERSION, Bundle
 from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.preparation.presets import Preset
+from liver_completion_ros.preparation.streams import calibrate_tracking, track
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
 from liver_completion_ros.registration.calibration import bound_scale, calibrate_verdict, is_wrong
 from liver_completion_ros.registration.settings import Calibration, RegistrationOptions, Settings, to_json
@@ -42,6 +43,11 @@ def calibrated(
     true = work.gathered("validating", preset.held_out, *job, True, label=label)
     false = work.gathered("trying negatives", preset.negatives, *job, False, label=label)
     calibration, figures = calibrate_and_validate(bundle.anatomy, settings, true, false)
+    if preset.streams:
+        tracked = work.gathered(
+            "tracking", preset.streams, track, bundle, body, preset, calibration, chunk=1, label=label
+        )
+        calibration, figures["tracking"] = calibrate_tracking(calibration, tracked)
     validation = bundle.validation | figures
     return replace(bundle, calibration=to_json(calibration), validation=validation, version=FORMAT_VERSION)
 

@@ -4,6 +4,7 @@ A dent is the response of incompressible tissue to a load of each of a few width
 Kelvinlets (de Goes and James, 2017), so that it fades and leaves the far field to the modes.
 """
 
+from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -39,11 +40,24 @@ class Dent(NamedTuple):
         profiles = _kelvinlets(squared)[0]
         return np.hstack([profiles, *(0.5 * profiles * each / (1 + squared / 2) for each in (x, y))])
 
+    def profiles(self, scanned: np.ndarray) -> np.ndarray:
+        return self.shapes(scanned)[:, : len(RADII_MM)]
+
     def undone(self, scanned: np.ndarray) -> np.ndarray:
-        return scanned - np.outer(self.shapes(scanned)[:, : len(RADII_MM)] @ self.depths_mm, self.inward)
+        return scanned - np.outer(self.profiles(scanned) @ self.depths_mm, self.inward)
+
+    def deepened(self, sizes_mm: np.ndarray) -> "Dent":
+        """By these sizes of its first `shapes`."""
+        return self._replace(depths_mm=self.depths_mm + sizes_mm[: len(RADII_MM)])
 
     def transformed(self, T: np.ndarray) -> "Dent":
         return self._replace(centre=apply(T, self.centre), inward=T[:3, :3] @ self.inward)
+
+
+def pressed(points: np.ndarray, dents: Sequence[Dent]) -> np.ndarray:
+    for dent in dents:
+        points = dent.move(points)
+    return points
 
 
 def find_dent(points: np.ndarray, heights_mm: np.ndarray, normals: np.ndarray, least_mm: float) -> Dent | None:
@@ -60,7 +74,7 @@ def find_dent(points: np.ndarray, heights_mm: np.ndarray, normals: np.ndarray, l
     # Its floor may be hidden, so its centre need not be among the points.
     def fitted(aside_mm: tuple[int, ...]) -> tuple[float, Dent]:
         dent = Dent(points[best] + frame_along(inward) @ [*aside_mm, -depth_mm], inward, RADII_MM)
-        rows = np.column_stack([dent.shapes(points)[:, : len(RADII_MM)], np.ones(len(points))])
+        rows = np.column_stack([dent.profiles(points), np.ones(len(points))])
         pull = -(rows.T * window[best]) @ heights_mm
         sizes = np.linalg.solve(rows.T * window[best] @ rows + 0.05 * np.eye(len(pull)), pull)
         return sizes @ pull, dent._replace(depths_mm=sizes[:-1])

@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import apply, cross_matrices, invert
+from liver_completion_ros.geometry.transforms import apply, cross_matrices, invert, moved_about, step_about
 from liver_completion_ros.geometry.warp import Warp
-from liver_completion_ros.registration.dents import Dent
+from liver_completion_ros.registration.dents import Dent, pressed
 from liver_completion_ros.registration.prior import Prior
 
 # The ball that holds 90% of a round Gaussian, in units of its RMS radius: sqrt(chi2(0.9, 3) / 3).
@@ -29,7 +28,7 @@ class Estimate:
     # Of a turn of the liver about `pivot` and a shift, both in its own frame, then of the coefficients.
     covariance: np.ndarray
     pivot: np.ndarray
-    dent: Dent | None = None  # in the liver as the modes deform it
+    dents: tuple[Dent, ...] = ()  # in the liver as the modes deform it
 
     @cached_property
     def warp(self) -> Warp:
@@ -44,18 +43,20 @@ class Estimate:
         return apply(self.T_scan_preop, self.deform(points_preop))
 
     def deform(self, points_preop: np.ndarray) -> np.ndarray:
-        points = self.warp.move(points_preop)
-        return self.dent.move(points) if self.dent else points
+        return pressed(self.warp.move(points_preop), self.dents)
 
     def error_bound_mm(self, points_preop: np.ndarray) -> np.ndarray:
         """For each point, a radius meant to hold its true place 90% of the time."""
-        modes = self.prior.modes_at(points_preop)[..., : len(self.coefficients)]
+        return self.place(points_preop, self.prior.modes_at(points_preop))[1]
+
+    def place(self, points_preop: np.ndarray, modes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`move` and `error_bound_mm`, given the prior's modes at the points."""
+        modes = modes[..., : len(self.coefficients)]
         jacobian = np.concatenate([_rigid_jacobian(points_preop - self.pivot), modes], axis=2)
         variances = np.einsum("nik,nik->n", jacobian @ self.covariance, jacobian)
-        if self.dent:
-            dented = self.deform(points_preop) - self.warp.move(points_preop)
-            variances += _DENT_ERROR**2 * (dented**2).sum(axis=1)
-        return BOUND_PER_RMS * np.sqrt(variances)
+        dented = pressed(bent := points_preop + modes @ self.coefficients, self.dents)
+        variances += _DENT_ERROR**2 * ((dented - bent) ** 2).sum(axis=1)
+        return apply(self.T_scan_preop, dented), BOUND_PER_RMS * np.sqrt(variances)
 
     @property
     def pose_covariance(self) -> np.ndarray:
@@ -66,21 +67,18 @@ class Estimate:
 
     def made_rigid(self, T_scan_preop: np.ndarray) -> Estimate:
         """That pose with no deformation, and with bounds that are wider by how far that lies from this estimate."""
-        rigid = replace(self, T_scan_preop=T_scan_preop, coefficients=0 * self.coefficients, dent=None)
+        rigid = replace(self, T_scan_preop=T_scan_preop, coefficients=0 * self.coefficients, dents=())
         step = self.step_to(rigid) if np.linalg.det(self.T_scan_preop) > 0 else np.zeros(1)  # A mirror is refused.
         return replace(rigid, covariance=self.covariance + np.outer(step, step))
 
     def step_to(self, other: Estimate) -> np.ndarray:
         """The turn, shift and change of coefficients that lead from this estimate to `other`."""
         T = invert(self.T_scan_preop) @ other.T_scan_preop
-        turn = Rotation.from_matrix(T[:3, :3]).as_rotvec()
-        return np.concatenate([turn, apply(T, self.pivot) - self.pivot, other.coefficients - self.coefficients])
+        return np.concatenate([step_about(T, self.pivot), other.coefficients - self.coefficients])
 
     def stepped(self, step: np.ndarray) -> Estimate:
-        T = np.eye(4)
-        T[:3, :3] = Rotation.from_rotvec(step[:3]).as_matrix()
-        T[:3, 3] = self.pivot + step[3:6] - T[:3, :3] @ self.pivot
-        return replace(self, T_scan_preop=self.T_scan_preop @ T, coefficients=self.coefficients + step[6:])
+        T = self.T_scan_preop @ moved_about(step, self.pivot)
+        return replace(self, T_scan_preop=T, coefficients=self.coefficients + step[6:])
 
 
 def _rigid_jacobian(levers: np.ndarray) -> np.ndarray:

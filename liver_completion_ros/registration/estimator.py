@@ -16,7 +16,6 @@ import numpy as np
 from liver_completion_ros.geometry.compiled import f32
 from liver_completion_ros.geometry.transforms import invert, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
-from liver_completion_ros.registration.dents import RADII_MM
 from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.gauss_newton import (
@@ -105,12 +104,21 @@ class Estimator:
         self._data = Data(np.vstack([points, along.reshape(-1, 3)]) - self.centre, sights, rays, np.empty((0, 0), f32))
 
     def again(
-        self, points: np.ndarray, kept: np.ndarray, centre: np.ndarray, off_mm: float, about: np.ndarray
+        self,
+        points: np.ndarray,
+        kept: np.ndarray,
+        centre: np.ndarray,
+        off_mm: float,
+        about: np.ndarray,
+        dents: np.ndarray,
     ) -> "Estimator":
-        """For the `kept` points, measured anew and some `off_mm` away, with a prior `about` these coefficients."""
+        """For the `kept` points, measured anew and some `off_mm` away, with a prior `about` these coefficients.
+
+        Each column of `dents` is how far a dent may press them in.
+        """
         other = copy(self)
         other.centre, other._about, other.level = centre, about, self.level._replace(wary_mm=off_mm)
-        other._shapes = {group: each[kept] for group, each in self._shapes.items()}
+        other._shapes = {group: each[kept] for group, each in self._shapes.items()} | {DENT: -dents.astype(f32)}
         other._data = self._data._replace(samples=points - centre)
         return other
 
@@ -170,6 +178,6 @@ class Estimator:
         problem = self.model, data, priors, anchor, self._settings.noise, self.level, linear
         T = start.T_preop_scan @ T_scan_centred
         log_evidence, (T, state, scales), linearised = gauss_newton(*problem, Unknowns(T, state, scales))
-        cover_mm, dent_mm = state[groups == COVER][0], state[groups == DENT][: len(RADII_MM)]
+        cover_mm, dent_mm = state[groups == COVER][0], state[groups == DENT]
         found = start.explanation, T @ invert(T_scan_centred), state[6:end], scales, state[shared], cover_mm
         return Fit(*found, log_evidence=log_evidence, dent_mm=dent_mm, pivot=T[:3, 3], linearised=linearised)

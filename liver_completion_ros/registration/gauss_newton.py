@@ -21,10 +21,11 @@ _ROUNDING = 4e-6  # outweighs float32's error in the normal equations, so that t
 
 
 class Anchor(NamedTuple):
-    """An earlier or outside opinion that draws the pose to it. It counts neither as evidence nor for the covariance."""
+    """An earlier or outside opinion that draws the fit to it. It counts neither as evidence nor for the covariance."""
 
     T_preop_scan: np.ndarray
-    precision: np.ndarray  # (6, 6), or empty for no anchor
+    precision: np.ndarray  # of the pose, and maybe of the first coefficients; empty for no anchor
+    slope: np.ndarray = np.zeros(6)  # of its cost, at that pose with no deformation
 
 
 class Data(NamedTuple):
@@ -60,6 +61,7 @@ class Linearised(NamedTuple):
     factors: np.ndarray
     residuals: np.ndarray
     gradient: np.ndarray
+    precision: np.ndarray  # of each unknown's prior
     vertices: np.ndarray  # the one under each row
     inliers: np.ndarray  # the probability that each point is on the liver
     distances_mm: np.ndarray  # of each point from it
@@ -113,14 +115,15 @@ def gauss_newton(
             hessian[k, k] += precision[k] + _ROUNDING * hessian[k, k]
         is_last = settled or iteration == level.most_iterations
         if len(anchor.precision) and not is_last:
-            _add_anchor(anchor, T, hessian, gradient)
+            _add_anchor(anchor, T, state, hessian, gradient)
         root, log_determinant = inverse_root(hessian)
         log_evidence += prior.log_odds[grade] - log_determinant / 2
         for group in range(NOISE):
             log_evidence += _log_scale_prior(scales[group], prior.usual[grade, group], prior.weights[group])
         if iteration <= 1 or log_evidence > most or len(anchor.precision):
             measured = distances[:points] + errors[:points] * (normals[:points] * sights).sum(axis=1)
-            at = Linearised(root, rows, factors, residuals, gradient, vertices[chosen], inliers[:points], measured)
+            under, known = vertices[chosen], precision.copy()
+            at = Linearised(root, rows, factors, residuals, gradient, known, under, inliers[:points], measured)
             most, best = log_evidence, Unknowns(T.copy(), state.copy(), scales.copy())
         if is_last:
             break
@@ -183,13 +186,13 @@ def _log_prior(
 
 
 @compiled
-def _add_anchor(anchor: Anchor, T: np.ndarray, hessian: np.ndarray, gradient: np.ndarray) -> None:
-    turn, away = _turned(np.ascontiguousarray(anchor.T_preop_scan[:3, :3]), T), np.zeros(6)
+def _add_anchor(anchor: Anchor, T: np.ndarray, state: np.ndarray, hessian: np.ndarray, gradient: np.ndarray) -> None:
+    turn, away = _turned(np.ascontiguousarray(anchor.T_preop_scan[:3, :3]), T), state[: len(anchor.slope)].copy()
     for axis in range(3):
         j, k = (axis + 1) % 3, (axis + 2) % 3
         away[axis], away[3 + axis] = (turn[j, k] - turn[k, j]) / 2, T[axis, 3] - anchor.T_preop_scan[axis, 3]
-    hessian[:6, :6] += anchor.precision
-    gradient[:6] += anchor.precision @ away
+    hessian[: len(away), : len(away)] += anchor.precision
+    gradient[: len(away)] += anchor.precision @ away + anchor.slope
 
 
 @compiled

@@ -12,7 +12,7 @@ from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.range_image import View
 from liver_completion_ros.geometry.transforms import apply, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
-from liver_completion_ros.registration.dents import Dent
+from liver_completion_ros.registration.dents import Dent, pressed
 from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
 from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.prior import Prior
@@ -79,12 +79,12 @@ class Hypotheses:
         fits = [replace(fit, log_evidence=fit.log_evidence + self._log_prior(fit, estimator)) for fit in fits]
         return sorted(fits, key=lambda fit: -fit.log_evidence)
 
-    def see_through_share(self, view: View | None, fit: Fit, places: int, dent: Dent | None = None) -> float:
+    def see_through_share(self, view: View | None, fit: Fit, places: int, dents: Sequence[Dent] = ()) -> float:
         if view is None:
             return 0.0
         hubs, T, count = self._model.hubs[:places], fit.T_preop_scan, len(fit.coefficients)
         moved = self._model.vertices[hubs] + self._model.vertex_modes[hubs, :, :count] @ fit.coefficients
-        moved = dent.move(moved) if dent else moved
+        moved = pressed(moved, dents)
         return view.see_through_share((moved - T[:3, 3]) @ T[:3, :3], self._model.normals[hubs] @ T[:3, :3])
 
     def _log_prior(self, fit: Fit, estimator: Estimator) -> float:

@@ -151,7 +151,7 @@ class Registrar:
         if (dent := find_dent(observations.points, np.minimum(heights_mm, 3.0), normals, prior.least_mm)) is None:
             return None
         without, within = in_parallel(lambda each: self._fine(each).fit(rough), [observations, observations.less(dent)])
-        dent = dent._replace(depths_mm=dent.depths_mm + within.dent_mm)
+        dent = dent.deepened(within.dent_mm)
         is_likelier = within.log_evidence - prior.cost > without.log_evidence
         return dent if is_likelier and dent.depths_mm.sum() > prior.least_mm else None
 
@@ -178,13 +178,13 @@ class Registrar:
         off_mm, probes = self.settings.verdict.usual_off_network_mm, self.prior.probes
         if anchor:
             off_mm = mean_distance(apply(anchor.T_preop_scan @ estimate.T_scan_preop, probes), probes)
-        return widened, self._evidence(subsamples[0], fits, estimate.dent, off_mm, kinds, rivals)
+        return widened, self._evidence(subsamples[0], fits, estimate.dents, off_mm, kinds, rivals)
 
     def _evidence(
-        self, seen: Observations, fits: list[Fit], dent: Dent | None, off_mm: float, kinds: Kinds, rivals: Rivals
+        self, seen: Observations, fits: list[Fit], dents: Sequence[Dent], off_mm: float, kinds: Kinds, rivals: Rivals
     ) -> Evidence:
         usual, fit = self.settings.verdict, fits[0]
-        through = self.hypotheses.see_through_share(seen.view, fit, 768, dent)
+        through = self.hypotheses.see_through_share(seen.view, fit, 768, dents)
         return Evidence(
             visible_share=self._visible_share(fit),
             # Where nothing is seen behind the liver, a mask may have taken the proof away.
@@ -206,8 +206,8 @@ class Registrar:
         mean = first.stepped(np.mean([first.step_to(fit.as_estimate(self.prior)) for fit in fits], axis=0))
         if dent is None:
             return mean
-        dent = dent._replace(depths_mm=dent.depths_mm + np.mean([fit.dent_mm for fit in fits], axis=0))
-        return replace(mean, dent=dent.transformed(invert(mean.T_scan_preop)))
+        dent = dent.deepened(np.mean([fit.dent_mm for fit in fits], axis=0))
+        return replace(mean, dents=(dent.transformed(invert(mean.T_scan_preop)),))
 
     def judge(self, estimate: Estimate, evidence: Evidence, targets: np.ndarray | None) -> Verdict:
         targets = self.bundle.anatomy.landmarks.points if targets is None else targets

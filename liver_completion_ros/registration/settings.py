@@ -190,32 +190,87 @@ class BoundSettings(NamedTuple):
     most_mean_mm: float = 20.0
 
 
+class Drift(NamedTuple):
+    """How much may change unseen, as standard deviations after one second. A pose's are in rad and mm."""
+
+    fixed: tuple[float, float] = (0.008, 3.0)  # of the liver, in a frame that stands still
+    hand_held: tuple[float, float] = (0.1, 12.0)
+    shape: float = 0.2  # in units of the simulations' usual size
+    most_shape: float = 0.7  # after any time
+    shape_per_mm: float = 1.0  # and at once, for each mm by which the surface in view has just bent
+    shared_s: float = 0.5  # Frames share their errors, so those of this long count as one.
+
+
 class Tracking(NamedTuple):
     """The priors are those of the change since a registration. They start near none, and may grow far."""
 
-    level: Level = Level(0, 0, 0.0, 200, 48, 20, 0, 0, 2, 5, 0.0)
+    level: Level = Level(0, 0, 0.0, 1000, 80, 20, 0, 0, 2, 5, 0.0)
     noise: Noise = Noise(least_mm=0.08)
     camera: CameraPrior = CameraPrior((Grade(1e-3, 0.02, 0.02, 0.1, *[1.0] * 4),), (1.0,) * 4, (20.0, 1.0, 1.0, 1.0))
-    shape: ShapePrior = ShapePrior(weights=(1.0, 1.0), most=(80.0, 80.0), relief_weight=1.0, most_relief=8.0)
+    moved_camera: CameraPrior = CameraPrior(
+        (Grade(1e-3, 0.02, 0.3, 0.4, *[1.0] * 4),), (8.0, 1.0, 1.0, 1.0), (5.0, 1.0, 1.0, 1.0)
+    )
+    moved_share: float = 0.15
+    shape: ShapePrior = ShapePrior(weights=(1.0, 1.0), most=(150.0, 150.0), relief_weight=1.0, most_relief=8.0)
+    dent: DentPrior = DentPrior(least_mm=1.5, depth_mm=3.0)  # Its depth is that of the change in one fit.
+    drift: Drift = Drift()
     change: Explanation = Explanation(scale=(0.0, 1e-4), deformation=0.03)
     rigid: Explanation = Explanation(scale=(0.0, 1e-4), deformation=1e-4)
     cover: Explanation = Explanation(scale=(0.0, 1e-4), cover_mm=(0.0, 4.0), relief_mm=(0.0, 1.0), deformation=0.03)
     step: tuple[float, float] = (0.01, 1.0)  # from one fit to the next, where the view leaves it open: rad and mm
     still_mm: float = 1.0  # That step grows in proportion for a surface that has moved further.
+    momentum: float = 0.8  # the share of the last frame's motion that is expected again
     gate_mm: float = 5.0  # how far from its site a point may be
     wide_gates_mm: tuple[float, ...] = (15.0, 15.0, 10.0, 8.0)
     settled_mm: float = 1.2  # Sites that were further off are looked at again after the fit.
-    least_sites: int = 12
+    continues_mm: float = 2.5  # A new site is on the liver if it is this near to where its neighbours put it.
+    least_sites: int = 15
+    most_dents: int = 2
+    wide_view_share: float = 0.15  # of the surface: a view that is enough to find the liver again near its last pose
     least_visible_afresh: float = 0.6
-    visible_without_penalty: float = 0.8
+    longest_blind_s: float = 1.5  # after which a close-up with no tf needs a search
     least_misfit_mm: float = 0.5  # that is worth a question
     least_cover_mm: float = 1.5
     temper: float = 15.0  # as for the bounds
     per_cover: float = 2.5  # the factor on a possible cover's variance
     stale_mm: float = 2.0  # After this much deformation, a new registration is wanted.
-    uncertainty: float = 2.0  # the factor on the change's standard deviations
+    least_gain: float = 1.06  # And once this much more of the surface has been seen.
+    uncertainty: float = 2.0  # the factor on the standard deviations of what the frames measure
     per_misfit: float = 2.5  # Inside, tissue moves several times what a fit leaves unexplained.
+    rigid_mm: float = 0.3
+    sites: int = 1200
+    whole: float = 0.3
+    close_odds: float = 15.0
+    scale_per_mm: float = 1.0
+    most_blend_mm: float = 1.2
     blend: float = 0.85  # what is left of the step to a new registration after each frame
+
+
+class Placement(NamedTuple):
+    """Standard deviations: of a frame's pose about what tf or the last motion says, and of the warp of its surface."""
+
+    turn_rad: float
+    shift_mm: float
+    warp_mm: float
+
+
+class Mapping(NamedTuple):
+    cell_mm: float = 2.5
+    most_points: int = 30_000
+    oldest_s: float = 30.0
+    gate_mm: float = 4.0  # along a ray: a mapped point that is further from the frame's surface is not on it
+    most_weight: float = 20.0  # in frames, so that the map follows a surface that moves slowly
+    least_weight: float = 3.0  # A point that was seen less often is not kept once it is out of view.
+    coarsest: float = 4.0
+    least_overlap: float = 0.3  # of a hand-held camera's frame, with the map
+    most_contradicted: float = 0.4  # of the map in view, beyond which the scene has changed
+    least_gain: float = 1.15  # A map that is not this much larger than the frame leaves the search to the frame.
+    # A frame's errors are smooth, so that it counts as this many independent points of this noise.
+    independent_points: float = 40.0
+    noise_mm: float = 0.6
+    with_tf: Placement = Placement(0.005, 1.5, 1.0)
+    hand_held: Placement = Placement(0.02, 2.0, 0.25)
+    most_slide_mm: float = 8.0  # the uncertainty at which a hand-held camera's map starts anew
 
 
 class Confirmation(NamedTuple):
@@ -224,6 +279,7 @@ class Confirmation(NamedTuple):
     first: float = -1.1  # the sum against another liver, before any search
     most_against: float = 6.0  # A refusal counts only so much, and a sum keeps within limits, so that it can recover.
     most: float = 12.0
+    outgrown: float = 4.0  # A sum against the liver shrinks with this power of the share of it that is seen.
 
 
 class Settings(NamedTuple):
@@ -238,6 +294,7 @@ class Settings(NamedTuple):
     null_model: NullModel = NullModel()
     verdict: VerdictSettings = VerdictSettings()
     bounds: BoundSettings = BoundSettings()
+    mapping: Mapping = Mapping()
     tracking: Tracking = Tracking()
     confirmation: Confirmation = Confirmation()
 
@@ -249,6 +306,7 @@ class Calibration(NamedTuple):
     bound_scale: float = 1.0  # takes the fit's own standard deviations to honest ones
     settings: Settings = Settings()
     network_trust: float = 1.0  # under one for a network that is usually far off, so that its dissent counts less
+    tracking_scale: float = 1.0  # a further factor on the bounds while tracking
 
 
 def stored_calibration(bundle: Bundle) -> Calibration | None:

@@ -20,16 +20,22 @@ _COLUMNS = {
     "best_rigid_tre_mm": ("best rigid", ".1f"),
     "over_20_mm_share": ("over 20", ".1%"),
     "wrong_share": ("wrong", ".1%"),
-    "posed_share": ("frames", ".0%"),
     "coverage": ("in bound", ".0%"),
     "mean_bound_mm": ("bound", ".1f"),
     "tre_where_first_accepts_mm": ("same cases", ".1f"),
     "unchecked_tre_mm": ("unchecked", ".1f"),
 }
+_STREAM_COLUMNS = {
+    "posed_share": ("frames with a pose", ".0%"),
+    "frames_tre_mm": ("TRE", ".1f"),
+    "frames_coverage": ("in bound", ".0%"),
+    "frames_bound_mm": ("bound", ".1f"),
+    "largest_step_mm": ("largest step", ".1f"),
+}
 _LEGEND = """Lengths are means in mm over the accepted cases. TRE: deformation included. Rigid: under T_scan_preop.
 Best rigid: fitted to the true targets. Over 20: accepted with a TRE over 20 mm, of all cases.
 Wrong: those, or over 5 mm with most targets outside their bounds, or a pose of what is not this liver.
-Frames: of a stream, those with a pose; its other figures are its worst pose's.
+A stream counts there by its worst pose.
 Same cases: TRE over the cases that the first method accepted. Unchecked: over all cases, whatever the verdict."""
 
 
@@ -51,6 +57,8 @@ def as_text(results: dict[str, Any]) -> str:
     rows = results["rows"]
     lines = [([row["name"], name], measures) for row in rows for name, measures in row["methods"].items()]
     parts = [_table(["row", "method"], lines), _LEGEND]
+    if streams := [line for line in lines if line[1]["posed_share"] is not None]:
+        parts.append(_table(["all frames of", "method"], streams, _STREAM_COLUMNS))
     shapes = [
         [row["name"], cell(scores["iou"], ".3f"), cell(scores["chamfer_mm2"]), cell(scores["f_score"], ".3f")]
         for row in rows
@@ -80,9 +88,11 @@ def write_report(results: dict[str, Any], out: Path) -> None:
         _figure(results["rows"]).savefig(file, format="png", dpi=90)
 
 
-def _table(starts: list[str], lines: list[tuple[list[str], dict[str, Any]]]) -> str:
+def _table(
+    starts: list[str], lines: list[tuple[list[str], dict[str, Any]]], known: dict[str, tuple[str, str]] = _COLUMNS
+) -> str:
     """Each line is its first cells, and its measures."""
-    columns = {key: column for key, column in _COLUMNS.items() if lines and key in lines[0][1]}
+    columns = {key: column for key, column in known.items() if lines and key in lines[0][1]}
     cells = [[*start, *(cell(each[key], spec) for key, (_, spec) in columns.items())] for start, each in lines]
     return markdown_table([*starts, *(heading for heading, _ in columns.values())], cells)
 

@@ -16,7 +16,7 @@ from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import local_planes
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.range_image import View, at_depth_edges
+from liver_completion_ros.geometry.range_image import RangeImage, View
 from liver_completion_ros.geometry.topology import components
 from liver_completion_ros.geometry.transforms import unit
 
@@ -38,9 +38,11 @@ CREASE_ANGLES_DEG = (28.0, 16.0)  # how far normals may turn within a neighbourh
 class Segments:
     """A frame's points, split into smooth pieces. A group of samples is a boolean mask."""
 
-    def __init__(self, points: np.ndarray, viewpoint: np.ndarray | None = None) -> None:
+    def __init__(self, points: np.ndarray, viewpoint: np.ndarray | None = None, is_one_view: bool = True) -> None:
         self.points = thin(points[np.isfinite(points).all(axis=1)], MAX_POINTS)
-        viewpoint, self._at_edges = _camera(self.points, viewpoint)
+        viewpoint, self._at_edges = (
+            _camera(self.points, viewpoint) if is_one_view else (None, np.zeros(len(self.points), bool))
+        )
         self.view = None if viewpoint is None else View(self.points, viewpoint)
         self.samples, self._sample_of_point, self._pieces = self.points, np.arange(len(self.points)), list[np.ndarray]()
         self.candidates = [np.ones(len(self.points), bool)]  # The likeliest first; a segmented cloud is that, whole.
@@ -89,7 +91,7 @@ def _camera(points: np.ndarray, viewpoint: np.ndarray | None) -> tuple[np.ndarra
     if len(points) < DENSE_POINTS or (viewpoint is None and unit(np.median(points[::10], axis=0))[2] < 0.9):
         return viewpoint, nowhere
     viewpoint = np.zeros(3) if viewpoint is None else viewpoint
-    edges = at_depth_edges(points, viewpoint)
+    edges = RangeImage(points, viewpoint).at_depth_edges()
     return (viewpoint, edges) if edges.mean() < MOST_AT_EDGES else (None, nowhere)
 
 

@@ -6,33 +6,40 @@ from scipy import ndimage
 from liver_completion_ros.simulation.views import smooth_noise
 
 CAMERAS = ("structured-light", "stereo", "poor-stereo")
-_NOMINAL_MM = 400.0  # the range at which noise has its stated size; it grows with the range squared
+LAPAROSCOPE = "laparoscope"
+_ERRORS_MM = {"structured-light": (0.2, 0.8), "stereo": (0.6, 1.8), "poor-stereo": (2.0, 3.5), LAPAROSCOPE: (0.2, 0.8)}
 
 
 class DepthCamera:
-    """One of `CAMERAS`, with faults of a random size, or "ideal", with white noise alone.
+    """One of `CAMERAS` or a stereo `LAPAROSCOPE`, with faults of a random size; or "ideal", with white noise alone.
 
-    Its smooth errors belong to its pixels, and so are the same in every frame.
+    Its smooth errors belong to its pixels, and so are the same in every frame. A laparoscope's blotches do not: they
+    come from the texture that passes through its view.
     """
 
     def __init__(self, kind: str, rays: np.ndarray, rng: np.random.Generator, noise_mm: float = 1.0) -> None:
         """`rays` are (height, width, 3), each with a z of one."""
         self._kind, self._rng, self._focal = kind, rng, 1 / (rays[0, 1, 0] - rays[0, 0, 0])
-        self._baseline_mm, self._window = rng.uniform(25, 75), rng.uniform(0.003, 0.007) * self._focal
+        # The range at which noise has its stated size. It grows with the range squared.
+        self._nominal_mm, baselines_mm = (100.0, (4, 6)) if kind == LAPAROSCOPE else (400.0, (25, 75))
+        self._baseline_mm, self._window = rng.uniform(*baselines_mm), rng.uniform(0.003, 0.007) * self._focal
+        self._places = self._nominal_mm * rays[..., :2]
         self._noise_mm = noise_mm if kind == "ideal" else rng.uniform(0.3, 1.3)
         self._error_mm, self._blind = np.zeros(rays.shape[:2]), np.zeros(rays.shape[:2], bool)
         if kind == "ideal":
             return
-
-        def field(shortest_mm: float, longest_mm: float) -> np.ndarray:
-            places = _NOMINAL_MM * rays[..., :2].reshape(-1, 2)
-            return smooth_noise(places, rng.uniform(shortest_mm, longest_mm), rng).reshape(rays.shape[:2])
-
-        size_mm = rng.uniform(*{"structured-light": (0.2, 0.8), "stereo": (0.6, 1.8), "poor-stereo": (2.0, 3.5)}[kind])
-        blotches = 0.5 * field(5, 15) * np.exp(0.4 * field(25, 50) - 0.16)  # Matching is worse where texture is poor.
-        self._error_mm = size_mm * (0.85 * field(20, 70) + blotches + 0.8 * rng.normal())
+        self._size_mm, blotches = rng.uniform(*_ERRORS_MM[kind]), self._blotches() * (kind != LAPAROSCOPE)
+        self._error_mm = self._size_mm * (0.85 * self._field(20, 70) + blotches + 0.8 * rng.normal())
         if kind != "structured-light":
-            self._blind = field(8, 25) > rng.uniform(1.2, 2.5)
+            self._blind = self._field(8, 25) > rng.uniform(1.2, 2.5)
+
+    def _field(self, shortest_mm: float, longest_mm: float) -> np.ndarray:
+        length_mm = self._rng.uniform(shortest_mm, longest_mm)
+        return smooth_noise(self._places.reshape(-1, 2), length_mm, self._rng).reshape(self._places.shape[:2])
+
+    def _blotches(self) -> np.ndarray:
+        """Matching is worse where texture is poor."""
+        return 0.5 * self._field(5, 15) * np.exp(0.4 * self._field(25, 50) - 0.16)
 
     def __call__(self, depths_mm: np.ndarray) -> np.ndarray:
         """What it measures; inf where it measures nothing."""
@@ -53,4 +60,5 @@ class DepthCamera:
             noise = ndimage.gaussian_filter(noise, self._window / 2)
             noise *= self._noise_mm / noise.std()
         depths_mm = self._focal * self._baseline_mm / np.maximum(disparities, 1e-6)
-        return np.where(missing, np.inf, depths_mm + self._error_mm + noise * (depths_mm / _NOMINAL_MM) ** 2)
+        error_mm = self._error_mm + (self._size_mm * self._blotches() if self._kind == LAPAROSCOPE else 0)
+        return np.where(missing, np.inf, depths_mm + error_mm + noise * (depths_mm / self._nominal_mm) ** 2)

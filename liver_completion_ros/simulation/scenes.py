@@ -13,7 +13,6 @@ from liver_completion_ros.geometry.transforms import frame_along, invert, rigid,
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.simulation.cameras import DepthCamera
 
-FIELD_OF_VIEW_DEG = 65.0  # across the image's width
 BREATH_S = 4.0
 BREATH_DIRECTION = unit(np.array([0.2, 0.8, -0.55]))  # in the table's frame: across the view, and upward
 INSTRUMENT_RADIUS_MM = 5.0
@@ -54,33 +53,37 @@ class SyntheticScene:
         camera: str = "ideal",
         turn: np.ndarray | None = None,
         opening_mm: np.ndarray | None = None,
+        field_of_view_deg: float = 65.0,  # across the image's width
     ) -> None:
         up, right, forward = frame_along(-anatomy.anterior).T
         rotation = np.array([right, -up, forward])
         turned = anatomy.liver.vertices @ rotation.T
         low, high = turned.min(axis=0), turned.max(axis=0)
         shift = np.array([*-(low + high)[:2] / 2, distance_mm - low[2]])
-        self._T_rest = rigid(rotation, shift)  # into the table's frame
+        self.T_table_preop = rigid(rotation, shift)  # at rest
         self._low, self._high = low + shift, high + shift
-        self._liver, self._rng = Scene(anatomy.liver.transformed(self._T_rest)), np.random.default_rng(seed)
+        self._liver, self._rng = Scene(anatomy.liver.transformed(self.T_table_preop)), np.random.default_rng(seed)
 
-        focal = width / 2 / np.tan(np.radians(FIELD_OF_VIEW_DEG / 2))
+        focal = width / 2 / np.tan(np.radians(field_of_view_deg / 2))
         columns, rows = np.meshgrid(np.arange(width) - (width - 1) / 2, np.arange(height) - (height - 1) / 2)
         self._pixels = np.dstack([columns / focal, rows / focal, np.ones_like(rows)])
         self._camera = DepthCamera(camera, self._pixels, self._rng, noise_mm)
         turn, middle = np.eye(3) if turn is None else turn, (self._low + self._high) / 2
-        self._eye, self._rays = middle - turn @ middle, self._pixels @ turn.T
-        self._T_camera_table = invert(rigid(turn, self._eye))
-
-        self._background = self._plane_depths(self._high[2]) if table else np.full((height, width), np.inf)
-        if organs:
-            self._background = np.minimum(self._background, self._organ_depths())
+        self._table_mm, self._organs = self._high[2] if table else np.inf, self._place_organs() if organs else []
+        self.place_camera(rigid(turn, middle - turn @ middle))
         if opening_mm is not None:
             wall = self._plane_depths(self._low[2] - WALL_CLEARANCE_MM)
             centre = self._eye + (middle - self._eye) * wall[height // 2, width // 2] / np.linalg.norm(middle)
             across = (self._eye + np.minimum(wall, 1e6)[..., None] * self._rays - centre)[..., :2] / opening_mm
             self._background = np.minimum(np.where((across**2).sum(axis=-1) > 1, wall, np.inf), self._background)
         self._drapes: dict[tuple[float, float], Scene] = {}
+
+    def place_camera(self, T_table_camera: np.ndarray) -> None:
+        """The camera is then within any incision."""
+        self._eye, self._rays = T_table_camera[:3, 3], self._pixels @ T_table_camera[:3, :3].T
+        self._T_camera_table = invert(T_table_camera)
+        organs = (self._ellipsoid_depths(*organ) for organ in self._organs)
+        self._background = np.min([self._plane_depths(self._table_mm), *organs], axis=0)
 
     def frame(
         self,
@@ -92,11 +95,13 @@ class SyntheticScene:
         drape_share: float = 1.0,
         instrument_x_mm: float | None = None,
         surface: Surface | None = None,
+        tool: Surface | None = None,
     ) -> Shot:
         """One frame. The drape lies `drape_mm` above `drape_share` of the liver's width, and moves with it.
 
         The instrument is a shaft across the whole view, `instrument_x_mm` from the middle. A `surface` in the
-        anatomy's frame is shown in the liver's place: the liver deformed, or with something on it.
+        anatomy's frame is shown in the liver's place: the liver deformed, or with something on it. A `tool` is
+        in that frame too.
         """
         moved = np.array(shift_mm) + breathing_mm * np.sin(np.pi * time_s / BREATH_S) ** 2 * BREATH_DIRECTION
         others = self._background
@@ -105,11 +110,15 @@ class SyntheticScene:
         if instrument_x_mm is not None:
             axis = np.array([instrument_x_mm, 0, self._low[2] - INSTRUMENT_CLEARANCE_MM - INSTRUMENT_RADIUS_MM])
             others = np.minimum(others, self._ellipsoid_depths(axis, INSTRUMENT_RADIUS_MM * np.array([1, 1e4, 1])))
-        shown = self._liver if surface is None else Scene(surface.transformed(self._T_rest))
+        if tool is not None:
+            others = np.minimum(
+                others, Scene(tool.transformed(self.T_table_preop)).cast(self._eye - moved, self._rays)[0]
+            )
+        shown = self._liver if surface is None else Scene(surface.transformed(self.T_table_preop))
         on_liver = shown.cast(self._eye - moved, self._rays)[0] if liver else np.full(others.shape, np.inf)
         depths = self._camera(np.minimum(on_liver, others))
         xyz_m = self._pixels * np.where(np.isfinite(depths), depths, np.nan)[..., None] / 1000
-        T_camera_preop = self._T_camera_table @ rigid(np.eye(3), moved) @ self._T_rest
+        T_camera_preop = self._T_camera_table @ rigid(np.eye(3), moved) @ self.T_table_preop
         return Shot(xyz_m.astype(np.float32), (on_liver < others) & np.isfinite(depths), T_camera_preop)
 
     def _plane_depths(self, z: float) -> np.ndarray:
@@ -119,17 +128,17 @@ class SyntheticScene:
         rays, centre = self._rays / radii, (centre - self._eye) / radii
         a, b = (rays**2).sum(axis=-1), rays @ centre
         discriminant = b**2 - a * (centre @ centre - 1)
-        return np.where(discriminant > 0, (b - np.sqrt(np.abs(discriminant))) / a, np.inf)
+        return np.where((discriminant > 0) & (b > 0), (b - np.sqrt(np.abs(discriminant))) / a, np.inf)
 
-    def _organ_depths(self) -> np.ndarray:
-        """A stomach and loops of bowel, which press against the liver's outline."""
+    def _place_organs(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The centres and radii of a stomach and loops of bowel, which press against the liver's outline."""
         outline = self._grid[np.isfinite(self._liver_heights)][:, :2]
-        depths = []
+        organs = []
         for angle in np.radians(np.arange(0, 360, 72) + self._rng.uniform(0, 72, 5)):
             outward, radii = np.array([np.cos(angle), np.sin(angle)]), self._rng.uniform(28, [65, 65, 55])
             centre = outline[np.argmax(outline @ outward)] + self._rng.uniform(0.4, 0.8) * outward * radii[:2]
-            depths.append(self._ellipsoid_depths(np.array([*centre, self._high[2] - radii[2]]), radii))
-        return np.min(depths, axis=0)
+            organs.append((np.array([*centre, self._high[2] - radii[2]]), radii))
+        return organs
 
     @cached_property
     def _grid(self) -> np.ndarray:
@@ -158,6 +167,13 @@ class SyntheticScene:
             points = np.dstack([self._grid[..., :2], depths])
             self._drapes[gap_mm, share] = Scene(sheet(points[self._grid[:, 0, 0] < edge]))
         return self._drapes[gap_mm, share]
+
+
+def shaft(tip: np.ndarray, direction: np.ndarray) -> Surface:
+    """A laparoscopic instrument, which reaches from its tip along `direction`."""
+    turns = np.linspace(0, 2 * np.pi, 13)
+    ring = 2.5 * np.column_stack([np.cos(turns), np.sin(turns), 0 * turns])
+    return sheet(np.array([0 * ring, ring, ring + np.array([0, 0, 350])]) @ frame_along(direction).T + tip)
 
 
 def sheet(points: np.ndarray) -> Surface:

@@ -49,7 +49,9 @@ def run(study: Study, work: Workspace) -> Findings:
     livers = [simulated.row(name, size.ablations) for name in _LIVER_ROWS] + list(study.measured_rows)
     rows = livers + [simulated.row(name, size.side_rows) for name in _OTHER_ROWS]
     places = [(row, index) for row in rows for index in range(row.cases)]
-    preset = replace(PRESETS[bundle.settings["preset"]], held_out=size.calibrations, negatives=size.calibrations)
+    preset = replace(
+        PRESETS[bundle.settings["preset"]], held_out=size.calibrations, negatives=size.calibrations, streams=0
+    )
     body, cases = Body(bundle.field, bundle.anatomy.anterior, preset.elements), dict[str, dict[str, Arrays]]()
     for name, settings in list(VARIANTS.items())[: size.variants]:
         variant = calibrated(work, bundle, body, preset, settings, name)
