@@ -45,6 +45,7 @@ setup(
         "plotly>=5.20.0",
         "psutil>=5.9.0",
         "pydicom>=3.0.1",
+        "pyigtl>=0.3.4",
         "pynrrd>=1.1.1",
         "pypcd4>=1.4.3",
         "pyvista-miniply>=0.5.0",
@@ -67,6 +68,7 @@ setup(
             f"liver-completion = {PACKAGE}.cli.main:main",
             f"completion_node = {PACKAGE}.nodes.main:completion",
             f"registration_node = {PACKAGE}.nodes.main:registration",
+            f"igtl_node = {PACKAGE}.nodes.main:igtl",
             f"recorded_tf = {PACKAGE}.nodes.recorded_tf:main",
         ]
     },

@@ -37,3 +37,9 @@
     min_visible_share: 0.3  # less than this share of the registered surface is in view
     max_see_through_share: 0.05  # the camera sees through this share of the registered surface
     max_misfit_mm: 2.0  # the surface departs this far from its fitted shape
+
+# With igtl:=true. docs/slicer.md has more.
+/**/igtl_node:
+  ros__parameters:
+    host: 127.0.0.1  # whoever can reach this address gets the patient's anatomy
+    port: 18944

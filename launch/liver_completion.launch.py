@@ -1,4 +1,4 @@
-"""Both nodes, and optionally a bag and RViz. `ros2 launch --show-args` lists the arguments."""
+"""Both nodes, and optionally a bag, RViz and the link to Slicer. `ros2 launch --show-args` lists the arguments."""
 
 import os
 import tempfile
@@ -47,6 +47,9 @@ def generate_launch_description():
             argument("bag", "", "A rosbag2 to play in a loop."),
             argument("rviz", "false", "Open RViz with the scan, the completion, the anatomy and the status."),
             argument("rviz_frame", "", "RViz's fixed frame, if not fixed_frame or camera_depth_optical_frame."),
+            argument("igtl", "false", "Serve the pose, the targets and the anatomy to 3D Slicer, over OpenIGTLink."),
+            argument("igtl_host", "", "The address that igtl_node listens on, in place of 127.0.0.1."),
+            argument("igtl_port", "", "Its port, in place of 18944."),
             *(argument(name, "", description) for name, (_, description) in PARAMETERS.items()),
             OpaqueFunction(function=processes),
         ]
@@ -59,6 +62,10 @@ def processes(context):
     for name, (kind, _) in PARAMETERS.items():
         if given[name]:
             parameters[name] = is_true(name, given[name]) if kind is bool else given[name]
+    if given["igtl_host"]:
+        parameters["host"] = given["igtl_host"]
+    if given["igtl_port"]:
+        parameters["port"] = whole_number("igtl_port", given["igtl_port"])
     remappings = [("points", given["points"])]
     if given["mask"]:
         parameters["use_mask"] = True
@@ -67,6 +74,8 @@ def processes(context):
     typed = {name: ParameterValue(value, value_type=type(value)) for name, value in parameters.items()}
     common = {"namespace": given["namespace"] or None, "remappings": remappings}
 
+    stages = [stage for stage in ("completion", "registration") if given["nodes"] in ("both", stage)]
+    stages += ["igtl"] if is_true("igtl", given["igtl"]) else []
     actions = [RegisterEventHandler(OnShutdown(on_shutdown=lambda *_: params_file.close()))]
     actions += [
         Node(
@@ -80,8 +89,7 @@ def processes(context):
             on_exit=end_on_bad_input,
             **common,
         )
-        for stage in ("completion", "registration")
-        if given["nodes"] in ("both", stage)
+        for stage in stages
     ]
     if given["bag"]:
         actions += playing(given, in_file)
@@ -145,6 +153,12 @@ def is_true(name, text):
     if text.lower() not in ("true", "false"):
         raise ValueError(f"{name} must be true or false, not {text!r}")
     return text.lower() == "true"
+
+
+def whole_number(name, text):
+    if not text.isdecimal():
+        raise ValueError(f"{name} must be a whole number, not {text!r}")
+    return int(text)
 
 
 def existing(name, text):

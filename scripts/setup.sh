@@ -91,7 +91,7 @@ install "${requirements[@]}" --editable .
 index=$venv/share/ament_index/resource_index/packages
 mkdir -p "$index" "$venv"/{lib,share}/liver_completion_ros
 cp resource/liver_completion_ros "$index/"
-ln -sf "$venv"/bin/{completion_node,registration_node,recorded_tf} "$venv/lib/liver_completion_ros/"
+ln -sf "$venv"/bin/{completion_node,registration_node,igtl_node,recorded_tf} "$venv/lib/liver_completion_ros/"
 cp -rsf "$PWD"/{config,launch,package.xml} "$venv/share/liver_completion_ros/"
 
 if ! importable tf2_msgs.msg; then

@@ -6,9 +6,11 @@ import subprocess
 import tempfile
 import time
 import unittest
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 pytest.importorskip("launch_testing", reason="needs launch_testing, which only a sourced ROS 2 has")
@@ -21,6 +23,7 @@ import tf2_ros
 import tf_transformations
 from ament_index_python.packages import get_package_share_directory
 from geometry_msgs.msg import TransformStamped
+from igtl_screen import Screen, build_client, free_port
 from launch.actions import GroupAction, IncludeLaunchDescription
 from rcl_interfaces.srv import GetParameters
 from rclpy.time import Time
@@ -183,6 +186,27 @@ class TestRunning(unittest.TestCase):
             False,
             "1e3",
         )
+
+    def test_igtl_serves_its_own_instance_and_clears_the_screen_after_a_respawn(self):
+        folder, port = self.folder(), free_port()
+        client = build_client(folder)
+        (folder / "my.yaml").write_text("/**/igtl_node:\n  ros__parameters: {host: 127.0.0.2, port: 1}\n")
+        arguments = "igtl:=true", "igtl_host:=127.0.0.1", f"igtl_port:={port}", "params_file:=my.yaml", "respawn:=true"
+        launch = self.launch(folder, *arguments, "namespace:=s", "liver_frame:=s_liver", "nodes:=registration")
+
+        def listeners():
+            children = psutil.Process(launch.pid).children()
+            return [each for each in children if each.name() == "igtl_node" and each.net_connections("tcp")]
+
+        killed = []
+        for _ in "started", "respawned":
+            (node,) = wait_for(lambda: [each for each in listeners() if each not in killed], START_UP_S)
+            with closing(Screen(client, port)) as screen:
+                wait_for(lambda: screen.status.startswith("searching"), START_UP_S)
+                assert screen.is_blank and list(screen.transforms) == ["s_liver"]
+                node.kill()
+                killed.append(node)
+                wait_for(lambda: not killed[-1].is_running())
 
     def test_a_bag_plays_only_the_inputs_and_reads_little_ahead(self):
         """What `ros2 bag play` is asked to do. The player itself is not run."""

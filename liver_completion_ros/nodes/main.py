@@ -1,4 +1,4 @@
-"""The two executables. Everything heavy is imported once the threads and signals have been set up."""
+"""The nodes' executables. Everything heavy is imported once the threads and signals have been set up."""
 
 import os
 import re
@@ -24,16 +24,23 @@ def registration() -> int:
     return _run("registration_node", "RegistrationNode")
 
 
+def igtl() -> int:
+    return _run("igtl_node", "IgtlNode")
+
+
 class _Interrupt:
     """Ctrl-C breaks into the slow start-up, but lets a running node finish its callback and clear its markers."""
 
     def __init__(self) -> None:
         self.starting, self.requested = True, False
-        for number in signal.SIGINT, signal.SIGTERM:
+        self._signals = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # A terminal that closes, unless under nohup.
+            self._signals.append(signal.SIGHUP)
+        for number in self._signals:
             signal.signal(number, self._handle)
 
     def _handle(self, *_: object) -> None:
-        for number in signal.SIGINT, signal.SIGTERM:
+        for number in self._signals:
             signal.signal(number, signal.SIG_IGN)  # The terminal sends one, and ros2 launch another.
         self.requested = True
         if self.starting:
