@@ -336,6 +336,7 @@ def test_it_follows_the_real_nodes_through_a_freeze_a_loss_and_a_kill(rig, demo_
     nodes["registration"].kill()
     wait_for(lambda: "no status" in screen.status and screen.is_blank)
     camera.stop()
+    wait_for(lambda: "registration_node is silent" in rig.diagnostics("/real/igtl_node")["message"])
     assert (end(nodes["completion"]), end(node), screen.wait()) == (0, 0, 0)
 
 

@@ -1,6 +1,7 @@
 """Shows registration_node's outputs in 3D Slicer, over OpenIGTLink, for as long as they can be trusted."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from diagnostic_msgs.msg import DiagnosticStatus
@@ -15,7 +16,7 @@ from liver_completion_ros.live.settings import setting
 from liver_completion_ros.messages.igtl import Encoder, View
 from liver_completion_ros.messages.poses import LIVER_FRAME
 from liver_completion_ros.nodes.base import HEARTBEAT_S, LiverNode
-from liver_completion_ros.nodes.health import read_values
+from liver_completion_ros.nodes.health import Health, read_values
 from liver_completion_ros.nodes.igtl_mirror import Mirror
 from liver_completion_ros.nodes.igtl_server import Server
 from liver_completion_ros.nodes.settings import Setup
@@ -37,9 +38,16 @@ class IgtlSetup(Setup):
             raise InputError("host is empty: give the address to listen on, such as 127.0.0.1")
 
 
+class _Health(Health):
+    def trouble(self, why_silent: Callable[[], str]) -> str:
+        """The usual advice is about cameras."""
+        return super().trouble(lambda: "registration_node is silent: check it, the namespace and ROS_DOMAIN_ID")
+
+
 class IgtlNode(LiverNode):
     def __init__(self) -> None:
         super().__init__("igtl_node", IgtlSetup)
+        self.health = _Health(self)
         self._server: Server | None = None
 
     def load(self, bundle: Bundle) -> None:
