@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import trimesh
-from patient_files import CENTRE, RADII, ellipsoid, together
+from patient_files import CENTRE, RADII, ellipsoid, together, write_mesh
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.isosurface import isosurface
@@ -158,6 +158,18 @@ def test_real_livers_with_holes_and_twists_give_the_solid_that_they_enclose(outs
     assert not inspection.warnings
     assert solid.volume_ml == pytest.approx(given.volume / 1000, rel=0.03)
     assert solid.area_mm2 == pytest.approx(given.area, rel=0.1)
+
+
+@pytest.mark.parametrize("is_liver", [True, False])
+def test_a_mesh_of_slivers_that_all_collapse_is_bad_input(tmp_path, is_liver):
+    sliver, whole = tmp_path / "sliver.obj", write_mesh(tmp_path / "whole.stl", WHOLE)
+    sliver.write_text("v 0 0 0\nv 100 0 0\nv 100 1e-9 0\nf 1 2 3\n")
+    with pytest.raises(InputError, match=r"sliver\.obj: every triangle is a sliver"):
+        load_anatomy(sliver) if is_liver else load_anatomy(whole, structures={"vein": sliver})
+
+
+def test_no_faces_are_in_no_piece():
+    assert [len(each) for each in orient(np.empty((0, 3), int), 0)] == [0, 0]
 
 
 def test_prepare_refuses_a_surface_that_its_field_does_not_follow(tmp_path):

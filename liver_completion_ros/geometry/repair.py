@@ -6,6 +6,7 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
+from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry import masks, solids
 from liver_completion_ros.geometry.surface import Surface, sum_by
 from liver_completion_ros.geometry.topology import compact, components, first_of_each, group_rows, orient, proper, rims
@@ -67,6 +68,8 @@ def counted(count: int, noun: str) -> str:
 def _wound_outward(given: Surface) -> tuple[Repair, np.ndarray, np.ndarray]:
     """Welded, without repeated triangles, and facing outward; with each triangle's piece and each piece's volume."""
     faces = _welded(given)
+    if not len(faces):
+        raise InputError("every triangle is a sliver, with corners that coincide")
     surface = compact(given.vertices, faces[np.sort(first_of_each(group_rows(np.sort(faces, axis=1))))])
     piece, turned = orient(surface.faces, len(surface.vertices))
     vectors = np.where(turned[:, None], -surface.area_vectors, surface.area_vectors)

@@ -13,6 +13,8 @@ def orient(faces: np.ndarray, vertex_count: int) -> tuple[np.ndarray, np.ndarray
     Only an edge with exactly two faces joins them, so fins and inner walls are pieces of their own. Faces that agree
     already are turned together, so a twist in one place turns nothing elsewhere.
     """
+    if not len(faces):
+        return np.empty(0, int), np.empty(0, bool)
     starts, ends = _edges(faces)
     numbers, sides = np.arange(len(starts)), (np.minimum(starts, ends), np.maximum(starts, ends))
 

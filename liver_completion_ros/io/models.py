@@ -1,6 +1,6 @@
 """From the clinician's files to one checked anatomy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry import solids
 from liver_completion_ros.geometry.repair import Repair, make_closed, make_solid
 from liver_completion_ros.geometry.simplification import simplify
+from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.io.landmarks import read_landmarks_noting
 from liver_completion_ros.io.meshes import MESH_SUFFIXES, read_mesh
 from liver_completion_ros.io.segmentations import read_segmentation
@@ -83,7 +84,7 @@ def _read_liver(path: Path, label: str | int | None) -> Repair:
     if image is None and label is not None:
         raise InputError(f"{path}: --label picks from a segmentation, and this is not one")
     given = _read_surface(path) if image is None else liver_surface(image, label, path)
-    liver = _simplified(_followed_by(given, make_solid(given.surface)), KEPT_LIVER_TRIANGLES, say_so=image is None)
+    liver = _simplified(_repaired(path, given, make_solid), KEPT_LIVER_TRIANGLES, say_so=image is None)
     if LIVER_AREA_IN_METRES[0] < liver.surface.area_mm2 < LIVER_AREA_IN_METRES[1]:
         liver = _from_metres(liver)
     liver.warnings += size_warnings(liver.surface)
@@ -97,7 +98,7 @@ def _read_structure(name: str, path: Path) -> Repair:
         path = path.parent / file
     image = read_segmentation(path)
     given = _read_surface(path) if image is None else Repair(structure_surface(image, name, label, path))
-    structure = _followed_by(given, make_closed(given.surface))
+    structure = _repaired(path, given, make_closed)
     structure.warnings += image.warnings if image else []
     if structure.surface.area_mm2 < 0.5:  # less than one voxel of any CT has
         structure = _from_metres(structure)
@@ -119,7 +120,11 @@ def _read_surface(path: Path) -> Repair:
     return Repair(mesh.surface, done=["turned it from RAS to LPS, as its header asks"] if mesh.was_ras else [])
 
 
-def _followed_by(first: Repair, second: Repair) -> Repair:
+def _repaired(path: Path, first: Repair, repair: Callable[[Surface], Repair]) -> Repair:
+    try:
+        second = repair(first.surface)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     return replace(second, done=first.done + second.done, warnings=first.warnings + second.warnings)
 
 
