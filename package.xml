@@ -25,6 +25,7 @@
 
   <!-- Those that rosdistro has a key for. setup.py has them all, and docs/install.md says how to install them. -->
   <exec_depend>python3-coverage</exec_depend>
+  <exec_depend>python3-jinja2</exec_depend>
   <exec_depend>python3-joblib</exec_depend>
   <exec_depend>python3-mapbox-earcut-pip</exec_depend>
   <exec_depend>python3-matplotlib</exec_depend>
@@ -32,6 +33,7 @@
   <exec_depend>python3-numpy</exec_depend>
   <exec_depend>python3-open3d-pip</exec_depend>
   <exec_depend>python3-packaging</exec_depend>
+  <exec_depend>python3-pil</exec_depend>
   <exec_depend>python3-psutil</exec_depend>
   <exec_depend>python3-pytorch-pip</exec_depend>
   <exec_depend>python3-rich</exec_depend>

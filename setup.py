@@ -19,7 +19,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.10",
     packages=find_packages(include=[PACKAGE, f"{PACKAGE}.*"]),
-    package_data={"": ["py.typed"]},
+    package_data={"": ["py.typed", "templates/*"]},
     data_files=[
         ("share/ament_index/resource_index/packages", [f"resource/{PACKAGE}"]),
         (f"share/{PACKAGE}", ["package.xml"]),
@@ -32,6 +32,7 @@ setup(
         "coverage>=7.6.1",  # Unused, but numba cannot be imported beside Ubuntu's older one.
         "ftfy>=6.2.0",
         "highdicom>=0.28.0",
+        "Jinja2>=3.1.2",
         "joblib>=1.5.0",
         "libigl>=2.6.1",
         "mapbox-earcut>=1.0.2",
@@ -42,6 +43,7 @@ setup(
         "numpy>=1.26.4",
         "open3d>=0.19.0",
         "packaging>=24.2",  # Unused, but setuptools cannot build beside Ubuntu's older one.
+        "pillow>=10.2.0",
         "plotly>=5.20.0",
         "psutil>=5.9.0",
         "pydicom>=3.0.1",

@@ -59,7 +59,7 @@ def test_only_what_talks_to_a_running_ros_imports_it():
     ("modules", "absent"),
     [
         (["completion.completer", "completion.training"], {"open3d", "vtkmodules", "rclpy"}),
-        (["pipeline", "live.follower", "cli.main"], {"torch", "open3d", "vtkmodules", "rclpy"}),
+        (["pipeline", "live.follower", "reports.overlay", "cli.main"], {"torch", "open3d", "vtkmodules", "rclpy"}),
     ],
 )
 def test_the_core_needs_no_heavy_library_that_it_does_not_use(modules, absent):

@@ -72,6 +72,6 @@ def test_kernels_compile_in_an_install_that_cannot_be_written_and_say_so(install
 
 def test_package_xml_names_no_python_package_that_setup_py_lacks():
     keys = re.findall(r"<exec_depend>python3-(.*?)(?:-pip)?<", (ROOT / "package.xml").read_text())
-    names = {"pytorch": "torch", "skimage": "scikit-image", "yaml": "pyyaml"}
+    names = {"pil": "pillow", "pytorch": "torch", "skimage": "scikit-image", "yaml": "pyyaml"}
     required = re.findall(r'^ +"([\w-]+)>=', (ROOT / "setup.py").read_text().lower(), re.M)
     assert keys and {names.get(key, key) for key in keys} <= set(required)
