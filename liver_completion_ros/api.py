@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,13 +10,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.files import writing, written_whole
 from liver_completion_ros.patient.anatomy import Landmarks
 from liver_completion_ros.patient.bundle import Bundle, demo_bundle_path, is_bundle, load_bundle, save_bundle
 
 if TYPE_CHECKING:
     from liver_completion_ros.registration.estimate import Estimate
+    from liver_completion_ros.reports.overlay import Sight
 
 __all__ = ["Bundle", "InputError", "Patient", "Result", "demo_bundle_path", "inspect", "prepare", "upgrade"]
+
+OVERLAY = "overlay.png"
 
 File = Path | str
 Progress = Callable[[str, int, int], None]  # the stage, how many of its items are done, and how many it has
@@ -113,6 +117,7 @@ class Result:
     go_icp_gap_mm: float | None  # what is left between Go-ICP's bounds
     go_icp_proven: bool
     estimate: "Estimate | None"  # moves any pre-operative point, and bounds its error
+    _sight: "Sight" = field(repr=False)  # for the overlay alone, as it may hold a refused fit
 
 
 class Patient:
@@ -142,43 +147,81 @@ class Patient:
         options = RegistrationOptions(method, solver, most_mm, allow_unvalidated=allow_unvalidated)
         self._pipeline = Pipeline(self.bundle, options, device)
 
-    def register(self, scan: File | np.ndarray, viewpoint: np.ndarray | None = None) -> Result:
-        """`scan` is a file or (n, 3) points in mm; `viewpoint` is the camera's position in their frame, in mm."""
+    def register(
+        self, scan: File | np.ndarray, viewpoint: np.ndarray | None = None, *, colours: np.ndarray | None = None
+    ) -> Result:
+        """`scan` is a file or (n, 3) points in mm; `viewpoint` is the camera's position in their frame, in mm.
+
+        `colours` are the points' (n, 3) bytes. They are only drawn.
+        """
+        from liver_completion_ros.reports.overlay import Sight
+
         if isinstance(scan, File):
             from liver_completion_ros.io.scans import open_scan
 
             opened = open_scan(scan)
             scan, viewpoint = opened.points, opened.viewpoint if viewpoint is None else viewpoint
+            colours = opened.colours if colours is None else colours
         camera = None if viewpoint is None else _as_points([viewpoint], "viewpoint")[0]
         if camera is not None and not np.isfinite(camera).all():
             raise InputError("viewpoint: must be three finite numbers")
-        points = self.landmarks.points
-        found = self._pipeline.register(_as_points(scan, "scan"), camera, points)
+        scan, points = _as_points(scan, "scan"), self.landmarks.points
+        if colours is not None and ((colours := np.array(colours)).shape != scan.shape or colours.dtype != np.uint8):
+            raise InputError("colours: expected a row of red, green and blue for each point, as uint8")
+        found = self._pipeline.register(scan, camera, points)
         estimate, search = found.estimate, found.search
         is_published_method = self._pipeline.registrar.options.method != "best"
+        caveat = "" if self.bundle.validation["passed"] else "; the bundle failed its validation"
+        sight = Sight(
+            state="accepted" if estimate else "refused",
+            reason=(found.verdict.reason or "the scan passed every check") + caveat,
+            points=scan.copy(),  # The caller may fill its array with the next scan before it saves this one.
+            colours=colours,
+            viewpoint=np.zeros(3) if camera is None and found.has_camera else camera,
+            liver=found.liver_points,
+            estimate=found.unchecked,
+            is_pose=found.accepted,
+        )
+        if estimate:
+            moved, bounds_mm = estimate.move(points), estimate.error_bound_mm(points)
+            sight = replace(sight, target_names=self.landmarks.names, targets=moved, bounds_mm=bounds_mm)
         return Result(
             accepted=found.accepted,
             reason=found.verdict.reason,
             reason_code=found.verdict.code.value,
             T_scan_preop=estimate.T_scan_preop if estimate else None,
-            landmarks_mm=estimate.move(points) if estimate else None,
-            error_bound_mm=estimate.error_bound_mm(points) if estimate else None,
+            landmarks_mm=sight.targets if estimate else None,
+            error_bound_mm=sight.bounds_mm if estimate else None,
             T_unchecked=found.unchecked.T_scan_preop if found.unchecked and is_published_method else None,
             seconds=sum(found.seconds.values()),
             go_icp_gap_mm=search.gap_mm if search else None,
             go_icp_proven=bool(search and search.proven),
             estimate=estimate,
+            _sight=sight,
         )
 
+    def overlay(self, result: Result) -> np.ndarray:
+        """A picture of the scan and its outcome, a refusal too: RGB, (height, width, 3) uint8."""
+        from liver_completion_ros.reports.overlay import draw_overlay
+
+        return draw_overlay(self.bundle.anatomy, result._sight)
+
     def save(self, result: Result, folder: File) -> list[Path]:
-        """Writes the registered anatomy for 3D Slicer in place of any there; for a refusal, only removes that."""
+        """Writes the overlay and, unless refused, the registered anatomy for 3D Slicer, in place of any there."""
+        from PIL import Image
+
         from liver_completion_ros.io.exports import remove_registration, write_registration
 
+        picture, paths = Path(folder, OVERLAY), []
         remove_registration(folder)
-        if result.estimate is None or result.error_bound_mm is None:
-            return []
-        T, move = result.estimate.T_scan_preop, result.estimate.move
-        return write_registration(folder, self.bundle.anatomy, self.landmarks, T, move, result.error_bound_mm)
+        with writing(picture):
+            picture.unlink(missing_ok=True)
+        if result.estimate is not None and result.error_bound_mm is not None:
+            T, move = result.estimate.T_scan_preop, result.estimate.move
+            paths = write_registration(folder, self.bundle.anatomy, self.landmarks, T, move, result.error_bound_mm)
+        with written_whole(picture) as file:
+            Image.fromarray(self.overlay(result)).save(file, "PNG")
+        return [*paths, picture]
 
     def _checked(self, given: File | np.ndarray, ignore_warnings: bool) -> Landmarks:
         from liver_completion_ros.io.landmarks import read_landmarks

@@ -14,6 +14,7 @@ from unittest.mock import Mock
 import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 from liver_completion_ros import api
 from liver_completion_ros.cli.main import main
@@ -118,7 +119,9 @@ def test_register_prints_one_json_line_a_scan_and_writes_only_what_it_accepts(pr
         assert not line["accepted"] and line["reason"] and line["reason_code"] != good["reason_code"] == "ok"
         assert line["T_scan_preop"] is line["landmarks_mm"] is line["error_bound_mm"] is None
     assert np.linalg.norm(read_mesh(tmp_path / "scan_1/registered_tumour.ply").surface.centroid - truth[0]) < 2
-    assert not list(tmp_path.glob("scan_[23]/*"))
+    assert [path.name for path in tmp_path.glob("scan_[23]/*")] == ["overlay.png"] * 2
+    banners = [Image.open(tmp_path / f"scan_{number}/overlay.png").getpixel((880, 4)) for number in (1, 2, 3, 4)]
+    assert [green > red for red, green, _ in banners] == [True, False, False, True]
 
 
 @pytest.mark.parametrize("method", ["paper", "no-completion"])

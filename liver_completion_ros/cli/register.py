@@ -34,7 +34,7 @@ def register(
     ignore_warnings: IgnoreWarnings = False,
     allow_unvalidated: AllowUnvalidated = False,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write the registered anatomy for 3D Slicer, a folder a scan.")
+        Path | None, typer.Option(metavar="DIR", help="Write a picture and the files for 3D Slicer, a folder a scan.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON line for each scan.")] = False,
 ) -> None:
@@ -59,7 +59,8 @@ def register(
     for number, (path, scan) in enumerate(zip(scans, opened, strict=True), 1):
         for note in scan.notes:
             typer.echo(f"scan {number}: {note}", err=True)
-        result = patient.register(scan.points, scan.viewpoint if viewpoint is None else scan.scale * viewpoint)
+        camera = scan.viewpoint if viewpoint is None else scan.scale * viewpoint
+        result = patient.register(scan.points, camera, colours=scan.colours)
         if out is not None:
             patient.save(result, out / f"scan_{number}")  # by number, for a file's name may be the patient's
         typer.echo(_as_json(path, result, method) if as_json else _as_text(path, result, patient.landmarks.names))
@@ -69,7 +70,7 @@ def register(
 
 
 def _as_json(path: str, result: "Result", method: str) -> str:
-    hidden = {"estimate", "T_unchecked"} if method == "best" else {"estimate"}
+    hidden = {"estimate", "_sight", "T_unchecked"} if method == "best" else {"estimate", "_sight"}
     fields = {key: value for key, value in vars(result).items() if key not in hidden}
     return json.dumps({"scan": path, **fields}, default=lambda array: array.tolist(), allow_nan=False)
 

@@ -22,6 +22,7 @@ class MeshFile(NamedTuple):
     point_names: tuple[str, ...] = ()
     mm_per_unit: float | None = None
     viewpoint: np.ndarray | None = None
+    colours: np.ndarray | None = None  # a row for each vertex, as the file has them
 
 
 def read_mesh(path: Path) -> MeshFile:
@@ -77,15 +78,16 @@ def _read_ply(path: Path, start: bytes) -> MeshFile:
 
         with path.open("rb") as file:
             found = load_ply(file, fix_texture=False, skip_materials=True)
-        vertices, faces = found.get("vertices"), found.get("faces")
+        vertices, faces, colours = map(found.get, ("vertices", "faces", "vertex_colors"))
     else:
         import pyvista_miniply
 
-        vertices, faces, *_ = pyvista_miniply.read(str(path), read_normals=False, read_uv=False, read_color=False)
+        vertices, faces, *_, colours = pyvista_miniply.read(str(path), read_normals=False, read_uv=False)
     vertices, faces = (NO_FACES if each is None else np.asarray(each) for each in (vertices, faces))
     if len(vertices) < counts[b"vertex"] or len(faces) < counts.get(b"face", 0):
         raise InputError(f"{path}: truncated or damaged: it has fewer rows than its header promises")
-    return MeshFile(_surface(path, vertices, faces.ravel(), np.full(len(faces), faces.shape[1])), _tagged_ras(header))
+    surface = _surface(path, vertices, faces.ravel(), np.full(len(faces), faces.shape[1]))
+    return MeshFile(surface, _tagged_ras(header), colours=colours)
 
 
 def _read_obj(path: Path, start: bytes) -> MeshFile:
@@ -115,7 +117,8 @@ def _read_vtk(path: Path, start: bytes) -> MeshFile:
         raise InputError(f"{path}: holds neither a surface nor points; save an image as NRRD or NIfTI")
     space = "".join(vtk_files.strings(data.GetFieldData(), "SPACE"))
     was_ras = space.upper() == "RAS" or _tagged_ras(b"".join(start.split(b"\n", 2)[:2]))
-    return MeshFile(_surface(path, *vtk_files.polygons(data)), was_ras, vtk_files.strings(data.GetPointData()))
+    surface, names = _surface(path, *vtk_files.polygons(data)), vtk_files.strings(data.GetPointData())
+    return MeshFile(surface, was_ras, names, colours=vtk_files.colours(data))
 
 
 _READERS = {".stl": _read_stl, ".ply": _read_ply, ".obj": _read_obj}

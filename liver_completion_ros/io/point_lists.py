@@ -28,6 +28,7 @@ class PointList:
     names: tuple[str, ...]  # empty if there is no column of names
     declared: Declarations
     notes: list[str]  # of rows that were left out
+    colours: np.ndarray | None = None  # of a scan, as written
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,18 @@ def read_point_list(path: Path, of_landmarks: bool) -> PointList:
             points = np.loadtxt(lines[layout.first_line :], delimiter=separator, usecols=layout.axes, ndmin=2)
             for cells in data.values():
                 _read_declaring_cells(cells, layout, declared)
-            return PointList(points, (), declared, [])
+            return PointList(points, (), declared, [], _colours(path, lines[layout.first_line :], separator, layout))
     return _read_rows(lines, separator, layout, declared, of_landmarks)
+
+
+def _colours(path: Path, lines: list[str], separator: str | None, layout: _Layout) -> np.ndarray | None:
+    """Three further columns may as well be normals, so they need headings, or a format that ends in colours."""
+    named = [names for names in (["red", "green", "blue"], ["r", "g", "b"]) if set(names) <= set(layout.headings)]
+    if named or (path.suffix.lower() in (".xyzrgb", ".pts") and len(layout.headings) >= 6):
+        columns = list(map(layout.headings.index, named[0])) if named else [-3, -2, -1]
+        with suppress(ValueError):  # A scan is of use without them.
+            return np.loadtxt(lines, delimiter=separator, usecols=columns, ndmin=2)
+    return None
 
 
 def _cells(line: str, separator: str | None) -> list[str]:

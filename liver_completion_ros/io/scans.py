@@ -24,6 +24,7 @@ class Scan:
     scale: np.ndarray  # (3,): takes a position as the file writes them, such as the camera's, into `points`' frame
     viewpoint: np.ndarray | None  # the camera's position, if the file says
     notes: list[str]  # each conversion that the user did not ask for
+    colours: np.ndarray | None = None  # (n, 3) uint8, if the file has them
 
 
 def open_scan(path: Path | str, units: str | None = None) -> Scan:
@@ -33,7 +34,8 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     """
     if units not in (None, "mm", "m"):
         raise InputError(f"the units of a scan are mm or m, not {units!r}")
-    surface, was_ras, _, declared_mm_per_unit, viewpoint = _read(Path(path))
+    surface, was_ras, _, declared_mm_per_unit, viewpoint, colours = _read(Path(path))
+    colours = _as_bytes(colours, len(surface.vertices))
     finite, zero = np.isfinite(surface.vertices).T, (surface.vertices == 0).T
     valid, at_origin = finite[0] & finite[1] & finite[2], zero[0] & zero[1] & zero[2]  # far quicker than `all`
     if at_origin.sum() > 1:  # Many depth cameras write a pixel with no return as zeros.
@@ -50,11 +52,27 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
 
     mesh = Surface(surface.vertices, surface.faces[valid[surface.faces].all(axis=1)])
     if len(mesh.faces) and 1 < mesh.area_mm2 * mm_per_unit**2 < np.inf:
-        points = _cover(mesh.with_vertices(mesh.vertices * mm_per_unit))
-    elif mm_per_unit != 1:
+        corners, weights = _cover(mesh.with_vertices(mesh.vertices * mm_per_unit))
+        points = np.einsum("ij,ijk->ik", weights, mesh.vertices[corners])
+        colours = None if colours is None else np.einsum("ij,ijk->ik", weights, colours[corners]).round().astype("u1")
+    elif colours is not None:
+        colours = colours[valid]
+    if mm_per_unit != 1:
         points = points * mm_per_unit
     scale = mm_per_unit * (RAS_TO_LPS if was_ras else np.ones(3))
-    return Scan(points, scale, None if viewpoint is None else scale * viewpoint, notes)
+    return Scan(points, scale, None if viewpoint is None else scale * viewpoint, notes, colours)
+
+
+def _as_bytes(colours: np.ndarray | None, count: int) -> np.ndarray | None:
+    """Files hold colours from 0 to 1, to 255 or to 65,535. One colour throughout is a writer's default."""
+    if colours is None or colours.ndim != 2 or len(colours) != count or colours.shape[1] < 3:
+        return None
+    colours = colours[:, :3]
+    if colours.dtype != np.uint8:
+        colours = np.nan_to_num(colours.astype(np.float32), posinf=0).clip(0, 65_535)
+        brightest = colours.max(initial=0)
+        colours = (colours * (255 if brightest <= 1 else 1 if brightest <= 255 else 1 / 257)).round().astype(np.uint8)
+    return colours if (colours != colours[:1]).any() else None
 
 
 def _read(path: Path) -> MeshFile:
@@ -66,7 +84,8 @@ def _read(path: Path) -> MeshFile:
     if suffix in TEXT_SUFFIXES:
         table = read_point_list(path, of_landmarks=False)
         points = table.points * RAS_TO_LPS if table.declared.is_ras else table.points
-        return MeshFile(Surface(points, NO_FACES), table.declared.is_ras, (), table.declared.mm_per_unit)
+        declared, surface = table.declared, Surface(points, NO_FACES)
+        return MeshFile(surface, declared.is_ras, mm_per_unit=declared.mm_per_unit, colours=table.colours)
     raise InputError(f"{path}: not a kind of scan that can be read; use PLY, PCD, XYZ, CSV, STL, OBJ, VTK or VTP")
 
 
@@ -77,19 +96,28 @@ def _read_pcd(path: Path, start: bytes) -> MeshFile:
         count, viewpoint = int(header[b"POINTS"][0]), np.array(header.get(b"VIEWPOINT", [0])[:3], float)
         check_limit(path, count, "points")
         check_limit(path, path.stat().st_size, "bytes")
+        names = header[b"FIELDS"]
+        fields = [b"x", b"y", b"z", *[name for name in (b"rgb", b"rgba") if name in names][:1]]
         if header[b"DATA"] == [b"ascii"]:  # pypcd4 would refuse tabs, trailing spaces and older headers.
-            widths = np.array(header.get(b"COUNT", [1] * len(header[b"FIELDS"])), int)
-            columns = [int(widths[: header[b"FIELDS"].index(axis)].sum()) for axis in (b"x", b"y", b"z")]
+            widths = np.array(header.get(b"COUNT", [1] * len(names)), int)
+            columns = [int(widths[: names.index(name)].sum()) for name in fields]
             first = 1 + next(at for at, row in enumerate(rows) if row.startswith(b"DATA"))
-            points = np.loadtxt(path, skiprows=first, usecols=columns, max_rows=count, ndmin=2, encoding="latin-1")
+            table = np.loadtxt(path, skiprows=first, usecols=columns, max_rows=count, ndmin=2, encoding="latin-1")
+            points, packed = table[:, :3], table[:, 3:].ravel()
+            # Text has a colour's four bytes as a whole number, or as the float with the same bits.
+            packed = packed.astype("<u4" if np.all((packed >= 0) & (packed < 2**32) & (packed % 1 == 0)) else "<f4")
         else:
             from pypcd4 import PointCloud
 
-            points = PointCloud.from_path(path).numpy(("x", "y", "z")).astype(float)
+            cloud = PointCloud.from_path(path)
+            points = cloud.numpy(("x", "y", "z")).astype(float)
+            packed = cloud.pc_data[fields[3].decode()].flatten() if fields[3:] else np.empty(0, "<u4")
+        colours = packed.view(np.uint8).reshape(-1, 4)[:, 2::-1] if packed.itemsize == 4 else None
     if len(points) < count:
         raise InputError(f"{path}: truncated: it has fewer points than its header promises")
     # Writers that know of no camera put it at the origin.
-    return MeshFile(Surface(points.reshape(-1, 3), NO_FACES), viewpoint=viewpoint if viewpoint.any() else None)
+    camera = viewpoint if viewpoint.any() else None
+    return MeshFile(Surface(points.reshape(-1, 3), NO_FACES), viewpoint=camera, colours=colours)
 
 
 def _width(points: np.ndarray) -> float:
@@ -100,13 +128,12 @@ def _width(points: np.ndarray) -> float:
     return 2 * float(np.quantile(np.linalg.norm(points - np.median(points, axis=0), axis=1), 0.9))
 
 
-def _cover(mesh: Surface) -> np.ndarray:
-    """About a point to a square millimetre, whatever the triangles' sizes. They move with the mesh."""
+def _cover(mesh: Surface) -> tuple[np.ndarray, np.ndarray]:
+    """About a point to a square millimetre, whatever the triangles' sizes: each as three vertices and their weights."""
     count = min(round(mesh.area_mm2), MAX_MESH_SAMPLES)
     steps = np.arange(count) + 0.5
     faces = np.searchsorted(np.cumsum(mesh.face_areas), steps * mesh.area_mm2 / count)
     # The R2 sequence spreads any run of consecutive samples evenly over a square, which folds into a triangle.
     weights = np.outer(steps, [0.7548776662466927, 0.5698402909980532]) % 1
     weights = np.where(weights.sum(axis=1, keepdims=True) > 1, 1 - weights, weights)
-    a, b, c = np.moveaxis(mesh.vertices[mesh.faces[faces]], 1, 0)
-    return a + weights[:, :1] * (b - a) + weights[:, 1:] * (c - a)
+    return mesh.faces[faces], np.column_stack([1 - weights.sum(axis=1), weights])

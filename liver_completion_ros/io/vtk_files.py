@@ -53,6 +53,15 @@ def strings(arrays: Any, name: str | None = None) -> tuple[str, ...]:
     return ()
 
 
+def colours(data: Any) -> np.ndarray | None:
+    """The points' first array of three or four bytes each. A grid's boundary has other points than the grid."""
+    arrays = data.GetPointData()
+    for array in filter(None, map(arrays.GetArray, range(arrays.GetNumberOfArrays()))):
+        if data.IsA("vtkPolyData") and array.IsA("vtkUnsignedCharArray") and array.GetNumberOfComponents() in (3, 4):
+            return vtk_to_numpy(array)
+    return None
+
+
 def _filtered(step: Any, data: Any) -> Any:
     step.SetInputData(data)
     return _output(step)
