@@ -3,16 +3,15 @@
 import csv
 import dataclasses
 import json
-import os
 import re
-import shutil
-import subprocess
+from itertools import combinations
 
 import numpy as np
 import open3d as o3d
 import pytest
 import SimpleITK as sitk
 import typer
+from browser import open_in_browser
 from matplotlib.image import imread
 from patient_files import CENTRE, VOLUME_ML, ellipsoid, write_mesh
 from typer.testing import CliRunner
@@ -25,6 +24,7 @@ from liver_completion_ros.io.exports import remove_registration, write_registrat
 from liver_completion_ros.io.landmarks import read_landmarks
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 from liver_completion_ros.patient.bundle import Bundle, save_bundle
+from liver_completion_ros.reports.inspection import draw_anatomy
 from liver_completion_ros.reports.patient import write_patient_report
 
 MARKUP = '</script><img src=x onerror="document.title=`ran`">'
@@ -82,6 +82,16 @@ def test_the_picture_shows_which_side_is_taken_as_anterior(tmp_path, anterior):
     assert seen_from_front_and_back == ([green, blue] if anterior == "-y" else [blue, green])
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_picture_shows_the_nearer_structure_whichever_is_given_last(tmp_path, order):
+    places = {"tumour": CENTRE - [0, 30, 0], "vena cava": CENTRE + np.array([0, 30, 0])}
+    structures = {name: ellipsoid(place, 25, 16) for name, place in list(places.items())[::order]}
+    draw_anatomy(Anatomy(ellipsoid(resolution=16), structures), tmp_path / "a.png")
+    _, green, blue = imread(tmp_path / "a.png")[230, [270, 770], :3].T
+    first_is_seen_from_front_and_back = (green > 2 * blue).tolist()  # It is yellow, and the second pink.
+    assert first_is_seen_from_front_and_back == [True, False][::order]
+
+
 def test_inspect_says_that_a_bundle_failed_its_validation(tmp_path, bundle):
     save_bundle(bundle, tmp_path / "a.bundle")
     text = run_inspect(tmp_path / "a.bundle", "--picture", tmp_path / "a.png", "--report", tmp_path / "a.html")
@@ -132,47 +142,32 @@ def test_the_scaling_benchmark_sees_the_larger_input_take_more_memory():
     assert usual.memory_mb < larger.memory_mb
 
 
-# Drags the anatomy with the mouse, and leaves what it sees in the page.
-DRAG = """<script>
-const errors = [];
-addEventListener("error", event => errors.push(event.message));
-addEventListener("securitypolicyviolation", event => errors.push(event.blockedURI));
-addEventListener("load", () => setTimeout(() => {
-  const plot = document.getElementById("anatomy"), scene = plot._fullLayout.scene._scene;
-  const canvas = plot.querySelector("canvas"), box = canvas.getBoundingClientRect(), before = scene.getCamera().eye;
-  const mouse = (type, x, buttons) => canvas.dispatchEvent(
-    new MouseEvent(type, {bubbles: true, buttons, clientX: box.left + x, clientY: box.top + 200}));
-  mouse("mousemove", 200, 0), mouse("mousedown", 200, 1), mouse("mousemove", 300, 1), mouse("mouseup", 300, 0);
-  setTimeout(() => {
-    const seen = {errors, before, after: scene.getCamera().eye, title: document.title, text: document.body.innerText,
-      surfaces: scene.glplot.objects.filter(object => object.triangleCount).length,
-      marks: document.querySelectorAll("#directions .scatterlayer .point").length,
-      curves: document.querySelectorAll("#occupancy .scatterlayer .trace, #position .scatterlayer .trace").length};
-    document.documentElement.innerHTML = "<pre>" + [...new TextEncoder().encode(JSON.stringify(seen))] + "</pre>";
-  }, 300);
-}, 300));
-</script>"""
+# Notes where the labels of the 3D scenes are, and then drags the anatomy with the mouse.
+DRAG = """
+const edges = each => (box => [box.left, box.top, box.right, box.bottom])(each.getBoundingClientRect());
+const scenes = all("#anatomy, #aims").map(plot => [plot, ...plot.querySelectorAll(".annotation-text")].map(edges));
+const plot = document.getElementById("anatomy"), scene = plot._fullLayout.scene._scene;
+const labels = all("#anatomy .annotation-text").map(each => each.textContent);
+const canvas = plot.querySelector("canvas"), box = canvas.getBoundingClientRect(), before = scene.getCamera().eye;
+const mouse = (type, x, buttons) => canvas.dispatchEvent(
+  new MouseEvent(type, {bubbles: true, buttons, clientX: box.left + x, clientY: box.top + 200}));
+mouse("mousemove", 100, 0), mouse("mousedown", 100, 1), mouse("mousemove", 200, 1), mouse("mouseup", 200, 0);
+await pause();
+return {scenes, labels, before, after: scene.getCamera().eye,
+  surfaces: scene.glplot.objects.filter(object => object.triangleCount).length,
+  marks: all("#directions .scatterlayer .point").length,
+  curves: all("#occupancy .scatterlayer .trace, #position .scatterlayer .trace").length};
+"""
 
 
-def open_in_browser(page):
-    browser = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if browser is None:
-        pytest.skip("no chromium on PATH")
-    page.write_text(page.read_text("utf-8").replace("<title>", DRAG + "<title>", 1), "utf-8")
-    flags = [
-        *("--headless", "--use-angle=swiftshader", "--enable-unsafe-swiftshader", "--disable-dev-shm-usage"),
-        *("--no-first-run", "--disable-quic", "--disable-background-networking", "--disable-component-update"),
-        *("--disable-sync", f"--user-data-dir={page.parent / 'profile'}", "--virtual-time-budget=3000", "--dump-dom"),
-        *(["--no-sandbox"] if os.geteuid() == 0 else []),
-    ]
-    dom = subprocess.run([browser, *flags, page.as_uri()], capture_output=True, text=True, timeout=240).stdout
-    return json.loads(bytes(map(int, re.search(r"<pre>([\d,]+)</pre>", dom)[1].split(","))))
-
-
-def test_the_report_works_in_a_real_browser(tmp_path, bundle):
+@pytest.mark.parametrize("width", [1200, 360])
+def test_the_report_works_in_a_real_browser(tmp_path, bundle, width):
     write_patient_report(bundle, tmp_path / "report.html")
-    seen = open_in_browser(tmp_path / "report.html")
-    assert seen["errors"] == []
+    seen = open_in_browser((tmp_path / "report.html").read_text("utf-8"), tmp_path, width, DRAG)
+    assert {"L", "A", "S", "=1+1", MARKUP[:24]} < set(seen["labels"])
+    for plot, *labels in map(np.array, seen["scenes"]):
+        assert len(labels) >= 3 and all((plot[:2] <= box[:2]).all() and (box[2:] <= plot[2:]).all() for box in labels)
+        assert not any((a[:2] < b[2:]).all() and (b[:2] < a[2:]).all() for a, b in combinations(labels, 2))
     assert (seen["surfaces"], seen["marks"], seen["curves"]) == (4, 40, 3)
     assert abs(seen["after"]["x"] - seen["before"]["x"]) > 0.1
     assert "failed its validation: too few <scans> were accepted" in seen["text"]

@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 
 from liver_completion_ros.files import written_whole
-from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.io.models import Inspection
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.reports.painting import paint
-
-STRUCTURE_COLOURS = ("#f0e442", "#cc79a7", "#56b4e9", "#d55e00", "#7f3c8d", "#3969ac")
+from liver_completion_ros.reports.layers import rgb, solids, structure_colour
 
 _LIVER, _ANTERIOR, _FIXED = "#c9a99a", "#2fae82", "#3b6fd4"
 _SIDES = {"L": (1, 0, 0), "R": (-1, 0, 0), "P": (0, 1, 0), "A": (0, -1, 0), "S": (0, 0, 1), "I": (0, 0, -1)}
 _VIEWS = {"front": "LS", "back": "RS", "right": "AS", "feet": "LA"}  # the sides to the picture's right and top
+_PIXELS = 800
 
 
 def inspection_of(bundle: Bundle) -> Inspection:
@@ -58,26 +56,21 @@ def _measures(surface: Surface) -> dict[str, Any]:
 
 def draw_anatomy(anatomy: Anatomy, path: Path) -> None:
     """A PNG from four sides, with the anterior side, the fixed region, the structures and the landmarks marked."""
-    from matplotlib.colors import to_rgb
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
     from liver_completion_ros.simulation.loads import fixable_region
 
-    liver = simplify(anatomy.liver, 30_000)
-    colours = np.tile(to_rgb(_LIVER), (len(liver.vertices), 1))
-    colours[liver.vertex_normals @ anatomy.anterior > 0.5] = to_rgb(_ANTERIOR)
-    colours[fixable_region(liver, anatomy.anterior)] = to_rgb(_FIXED)
-    keys = {"anterior: faces the camera": _ANTERIOR, "fixed region: where simulations hold it": _FIXED}
-    legend, layers = list(keys.items()), [(liver, colours)]
-    for number, (name, structure) in enumerate(anatomy.structures.items()):
-        colour, surface = STRUCTURE_COLOURS[number % len(STRUCTURE_COLOURS)], simplify(structure, 15_000)
-        layers.append((surface, np.tile(to_rgb(colour), (len(surface.vertices), 1))))
-        legend.append((f"{name} (seen through the liver)", colour))
+    liver = anatomy.liver
+    colours = np.tile(rgb(_LIVER), (len(liver.vertices), 1))
+    colours[liver.vertex_normals @ anatomy.anterior > 0.5] = rgb(_ANTERIOR)
+    colours[fixable_region(liver, anatomy.anterior)] = rgb(_FIXED)
+    legend = [("anterior: faces the camera", _ANTERIOR), ("fixed region: where simulations hold it", _FIXED)]
+    legend += [(f"{name} (seen through the liver)", structure_colour(k)) for k, name in enumerate(anatomy.structures)]
 
     figure = Figure(figsize=(10, 9), layout="constrained")
     for axes, (view, sides) in zip(figure.subplots(2, 2).flat, _VIEWS.items(), strict=True):
-        _draw_view(axes, sides, layers, anatomy)
+        _draw_view(axes, sides, anatomy, colours)
         axes.set_title(f"From the {view}")
     handles = [Line2D([], [], color=colour, linewidth=8) for _, colour in legend]
     figure.legend(handles, [_plain(text) for text, _ in legend], loc="outside lower center", ncols=2, frameon=False)
@@ -87,19 +80,31 @@ def draw_anatomy(anatomy: Anatomy, path: Path) -> None:
         figure.savefig(file, format="png", dpi=100)
 
 
-def _draw_view(axes: Any, sides: str, layers: list[tuple[Surface, np.ndarray]], anatomy: Anatomy) -> None:
+def _draw_view(axes: Any, sides: str, anatomy: Anatomy, liver_colours: np.ndarray) -> None:
     right, up = (np.array(_SIDES[side]) for side in sides)
     onto_page = np.vstack([np.abs([right, up]), np.cross(right, up)]).T
-    for surface, colours in layers:
-        shown = surface.faces[surface.area_vectors @ onto_page[:, 2] > 0]
-        paint(axes, (surface.vertices @ onto_page)[shown], colours[shown].mean(axis=1))
+    structures = [(each, rgb(structure_colour(number))) for number, each in enumerate(anatomy.structures.values())]
+    vertices = np.vstack([each.vertices for each in (anatomy.liver, *anatomy.structures.values())]) @ onto_page
+    low, pixel_mm = vertices.min(axis=0), np.ptp(vertices, axis=0).max() / _PIXELS
+    width, height = (np.ptp(vertices[:, :2], axis=0) / pixel_mm).astype(int) + 1
+
+    def project(points: np.ndarray) -> np.ndarray:
+        return (points @ onto_page - low) / pixel_mm + [-0.5, -0.5, 1]
+
+    # The structures show through the liver, and hide each other as they lie.
+    for surfaces in filter(None, [[(anatomy.liver, liver_colours)], structures]):
+        nearness, colours = solids(surfaces, project, onto_page[:, 2], (width, height))
+        extent = low[0], low[0] + width * pixel_mm, low[1], low[1] + height * pixel_mm
+        axes.imshow(np.dstack([colours, 255 * (nearness > 0)]).astype(np.uint8), origin="lower", extent=extent)
     marks = anatomy.landmarks.points @ onto_page[:, :2]
     axes.scatter(*marks.T, s=25, color="white", edgecolors="black", zorder=3)
     for name, mark in list(zip(anatomy.landmarks.names, marks, strict=True))[:20]:
         axes.annotate(_plain(name), mark, xytext=(4, 4), textcoords="offset points", fontsize=8)
 
-    axes.margins(0.12)
-    axes.set_aspect("equal", "datalim")
+    everything = np.vstack([vertices, anatomy.landmarks.points @ onto_page])
+    middle = (everything.min(axis=0) + everything.max(axis=0))[:2] / 2
+    half = max(np.ptp(everything[:, :2], axis=0) / [1.25, 1]) * np.array([0.75, 0.6])  # with room for the letters
+    axes.set(xlim=(middle[0] - half[0], middle[0] + half[0]), ylim=(middle[1] - half[1], middle[1] + half[1]))
     axes.xaxis.set_inverted(right.sum() < 0)
     axes.yaxis.set_inverted(up.sum() < 0)
     names = {direction: side for side, direction in _SIDES.items()}

@@ -12,93 +12,50 @@ from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import frame_along, unit
 from liver_completion_ros.patient.anatomy import Anatomy, side_of
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.reports.inspection import STRUCTURE_COLOURS
-from liver_completion_ros.reports.tables import cell, html_table
+from liver_completion_ros.reports.layers import structure_colour
+from liver_completion_ros.reports.pages import Trace, axis, figure, numbers, render
+from liver_completion_ros.reports.tables import cell
 
-_HEAD = """<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy"
- content="default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:">
-<title>Liver bundle report</title>
-<style>
-body { font: 16px/1.5 system-ui, sans-serif; color: #1d2329; background: white; max-width: 66rem; margin: 2rem auto;
-       padding: 0 1rem; }
-h2 { margin-top: 2.5rem; }
-#verdict { padding: .8rem 1rem; border-left: .4rem solid; }
-.passed { background: #e5f5ee; color: #0b4a34; } .failed { background: #fdeaea; color: #8a1616; }
-table { border-collapse: collapse; margin: 1rem 0; }
-th, td { padding: .3rem .9rem; border-bottom: 1px solid #d8dde2; text-align: right; }
-th:first-child, td:first-child { text-align: left; }
-.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(22rem, 1fr)); gap: 1rem; }
-</style>"""
 _STRAIGHT_ON_DEGREES = 25
-_FIGURES = "Mean TRE, mm", "Mean bound, mm", "Bound held"
-
-_Trace = dict[str, Any]
+_AXIS_MM, _MOST_LABELS = 50, 10
+_AXES = {"L": (1, 0, 0), "A": (0, -1, 0), "S": (0, 0, 1)}
+_NO_MARGIN = {"l": 0, "r": 0, "t": 0, "b": 0}
 
 
 def write_patient_report(bundle: Bundle, path: Path | str) -> None:
-    from plotly.offline import get_plotlyjs
-
-    sections = [_verdict(bundle), _anatomy(bundle), _targets(bundle.validation), _views(bundle), _training(bundle)]
-    page = f"{_HEAD}<script>{get_plotlyjs()}</script></head><body>{''.join(sections)}</body></html>"
+    targets = [
+        [target["name"], cell(target["tre_mm"]), cell(target["bound_mm"]), cell(target["coverage"], ".0%")]
+        for target in bundle.validation["targets"]
+    ]
+    figures = {"anatomy": _anatomy(bundle.anatomy), "views": _views(bundle), "training": _training(bundle)}
+    page = render("patient.html", bundle=bundle, targets=targets, axis_mm=_AXIS_MM, **figures)
     with written_whole(Path(path)) as file:
-        file.write(page.encode(errors="replace"))
+        file.write(page.encode())
 
 
-def _verdict(bundle: Bundle) -> str:
-    validation, settings = bundle.validation, bundle.settings
-    if validation["passed"]:
-        verdict = '<p id="verdict" class="passed"><b>This bundle passed its validation.</b></p>'
-    else:
-        verdict = (
-            f'<p id="verdict" class="failed"><b>This bundle failed its validation:</b> {escape(validation["reason"])}. '
-            "It gives no pose by default.</p>"
-        )
-    errors = cell(validation["mean_tre_mm"]), cell(validation["mean_bound_mm"]), cell(validation["coverage"], ".0%")
-    figures = [validation["cases"], cell(validation["accepted_share"], ".0%"), *errors]
-    return (
-        f"<h1>Liver bundle {bundle.id}</h1>{verdict}"
-        + _list("Warnings that were overridden", settings.get("doubts", []))
-        + html_table(["Held-out scans", "Accepted", *_FIGURES], [figures])
-        + "<p>Every figure here is from simulated scans of simulated deformations that the training never saw. "
-        "A real liver and a real camera may do worse. TRE is the target registration error of the accepted scans; "
-        "the bound is a radius meant to hold the true position 90% of the time. "
-        f"Preset {escape(str(settings.get('preset')))}, seed {escape(str(settings.get('seed')))}.</p>"
-    )
-
-
-def _anatomy(bundle: Bundle) -> str:
-    anatomy = bundle.anatomy
+def _anatomy(anatomy: Anatomy) -> dict[str, Any]:
     traces = [_mesh(anatomy.liver, "liver", "#c08570", opacity=0.35)]
     for number, (name, structure) in enumerate(anatomy.structures.items()):
-        traces.append(_mesh(structure, name, STRUCTURE_COLOURS[number % len(STRUCTURE_COLOURS)]))
-    # Labels in 3D know tags but not entities, so the brackets are swapped for ones that look alike.
-    if names := [name.replace("<", "\u2039").replace(">", "\u203a") for name in anatomy.landmarks.names]:
-        style = {"mode": "markers+text", "marker": {"size": 4, "color": "#1d2329"}}
-        places = _xyz(anatomy.landmarks.points)
-        traces.append({"type": "scatter3d", "name": "landmarks", "text": names, **style, **places})
-    return (
-        f"<h2>Anatomy</h2><p>{anatomy.liver.volume_ml:,.0f} mL, seen from the front. Drag to turn it, scroll to "
-        "zoom, and click a name to hide it.</p>"
-        + _figure("anatomy", traces, {"scene": _scene(anatomy), "height": 560})
-        + _list("Done to the files", bundle.settings.get("repairs", []))
-    )
-
-
-def _targets(validation: dict[str, Any]) -> str:
-    rows = [
-        [target["name"], cell(target["tre_mm"]), cell(target["bound_mm"]), cell(target["coverage"], ".0%")]
-        for target in validation["targets"]
+        traces.append(_mesh(structure, name, structure_colour(number)))
+    names, places = [escape(name, quote=False) for name in anatomy.landmarks.names], anatomy.landmarks.points
+    if names:
+        style = {"mode": "markers", "marker": {"size": 2.5, "color": "#1d2329"}, "hoverinfo": "text+x+y+z"}
+        traces.append({"type": "scatter3d", "name": "landmarks", "text": names, **style, **_xyz(places)})
+    # The higher a landmark lies, the further up its label is moved, so that neighbours' labels part.
+    named = np.argsort(-places[:_MOST_LABELS] @ _page_axes(anatomy.anterior)[1])
+    flag = {"ax": 0, "arrowhead": 0, "arrowwidth": 1, "bgcolor": "rgba(255, 255, 255, 0.7)", "borderpad": 0}
+    labels = [
+        _label(escape(anatomy.landmarks.names[number][:24], quote=False), places[number])
+        | {"ay": 19 * (rank - len(named) // 2) + (30 if rank >= len(named) // 2 else -10), **flag}
+        for rank, number in enumerate(named.tolist())
     ]
-    table = html_table(["Target", *_FIGURES], rows)
-    return "<h2>Each target</h2>" + (table if rows else "<p>No structures or landmarks were given.</p>")
+    return _in_3d(anatomy, traces, labels)
 
 
-def _views(bundle: Bundle) -> str:
+def _views(bundle: Bundle) -> dict[str, Any] | None:
     views, anatomy = bundle.validation["views"], bundle.anatomy
     if not views:
-        return "<h2>Where to look</h2><p>No views were tried.</p>"
+        return None
     accepted = np.array([view["accepted"] for view in views])
     errors = np.array([view["tre_mm"] for view in views], float)
     shares = np.array([view["visible_share"] for view in views])
@@ -106,8 +63,8 @@ def _views(bundle: Bundle) -> str:
     off_axis = np.degrees(np.arccos(np.clip(towards, -1, 1)))
     labels = np.array([f"{share:.0%} seen; TRE {cell(error)} mm" for share, error in zip(shares, errors, strict=True)])
 
-    def markers(kind: str, size: int, places: dict[str, np.ndarray]) -> list[_Trace]:
-        good = {"size": size, "color": errors[accepted].tolist(), "coloraxis": "coloraxis"}
+    def markers(kind: str, size: float, places: dict[str, np.ndarray]) -> list[Trace]:
+        good = {"size": size, "color": numbers(errors[accepted], 2), "coloraxis": "coloraxis"}
         bad = {"size": 0.8 * size, "color": "#c81e1e", "symbol": "diamond"}
         return [
             {"type": kind, "mode": "markers", "name": name, "marker": marker, "hoverinfo": "text+name"}
@@ -115,15 +72,16 @@ def _views(bundle: Bundle) -> str:
             for name, chosen, marker in (("accepted", accepted, good), ("refused", ~accepted, bad))
         ]
 
-    sides = [side_of(sign * axis) for sign in (1, -1) for axis in _page_axes(anatomy.anterior)[:2]]
+    sides = [side_of(sign * way) for sign in (1, -1) for way in _page_axes(anatomy.anterior)[:2]]
     bearing = np.degrees(np.arctan2(up, across)) % 360
-    colours = {"coloraxis": {"colorscale": "Viridis", "colorbar": {"x": 1.12, "title": {"text": "TRE, mm"}}}}
+    bar = {"orientation": "h", "y": -0.1, "yanchor": "top", "thickness": 10, "title": {"text": "TRE, mm"}}
+    colours = {"colorscale": "Viridis", "colorbar": bar}
     polar = {
         "angularaxis": {"tickvals": [0, 90, 180, 270], "ticktext": sides},
-        "radialaxis": {"ticksuffix": "°", "dtick": 30},
+        "radialaxis": {"ticksuffix": "°", "dtick": 30, "angle": 45, "tickangle": 45},
     }
-    directions = markers("scatterpolar", 11, {"r": off_axis, "theta": bearing})
-    aims = markers("scatter3d", 6, _xyz(np.array([view["aim"] for view in views])))
+    directions = markers("scatterpolar", 8, {"r": off_axis, "theta": bearing})
+    aims = markers("scatter3d", 3.5, _xyz(np.array([view["aim"] for view in views])))
     liver = _mesh(anatomy.liver, "liver", "#d9c3b8", opacity=0.5)
 
     sector = np.where(off_axis < _STRAIGHT_ON_DEGREES, -1, np.round(bearing / 90) % 4)
@@ -134,34 +92,27 @@ def _views(bundle: Bundle) -> str:
     means = {name: errors[group & accepted].mean() for name, group in groups.items() if accepted[group].any()}
     seen = {name: group for name, group in groups.items() if group.any()}
     rows = [[name, group.sum(), f"{accepted[group].mean():.0%}", cell(means.get(name))] for name, group in seen.items()]
-    return (
-        "<h2>Where to look</h2><p>Each mark is a simulated scan: dark is accurate, and a red diamond was refused. The "
-        "first map shows where the camera stood, in degrees from anterior; the second, where on the liver it aimed. "
-        "The maps also show the scans that set the size of the bounds, which the figures above leave out.</p>"
-        '<div class="pair">'
-        + _figure("directions", directions, {"polar": polar, "margin": {"l": 90, "r": 110, "t": 30}, **colours})
-        + _figure("aims", [liver, *aims], {"scene": _scene(anatomy), **colours})
-        + "</div>"
-        + html_table(["Camera", "Scans", "Accepted", _FIGURES[0]], rows)
-    )
+    margin = {"l": 55, "r": 55, "t": 25, "b": 25}
+    return {
+        "directions": figure(directions, polar=polar, margin=margin, coloraxis=colours, showlegend=False),
+        "aims": _in_3d(anatomy, [liver, *aims], [], coloraxis=colours | {"showscale": False}),
+        "rows": rows,
+    }
 
 
-def _training(bundle: Bundle) -> str:
+def _training(bundle: Bundle) -> dict[str, Any]:
     curves = bundle.validation["training"]
 
-    def line(name: str, values: str) -> _Trace:
-        return {"type": "scatter", "name": name, "x": list(curves["step"]), "y": list(curves[values])}
+    def plot(title: str, **lines: str) -> dict[str, Any]:
+        x = np.asarray(curves["step"]).tolist()
+        traces = [{"name": name, "x": x, "y": numbers(curves[key], 4)} for name, key in lines.items()]
+        return figure(traces, xaxis=axis("step"), yaxis=axis(title, rangemode="tozero"))
 
-    def axes(title: str) -> dict[str, Any]:
-        return {"xaxis": {"title": {"text": "step"}}, "yaxis": {"title": {"text": title}, "rangemode": "tozero"}}
-
-    errors = [line("training", "position_error_mm"), line("validation", "validation_position_error_mm")]
-    return (
-        '<h2>Training</h2><div class="pair">'
-        + _figure("occupancy", [line("training", "occupancy_loss")], axes("occupancy loss"))
-        + _figure("position", errors, axes("error of the pre-operative position, mm"))
-        + "</div>"
-    )
+    errors = {"training": "position_error_mm", "validation": "validation_position_error_mm"}
+    return {
+        "occupancy": plot("occupancy loss", training="occupancy_loss"),
+        "position": plot("position's error, mm", **errors),
+    }
 
 
 def _page_axes(anterior: np.ndarray) -> np.ndarray:
@@ -171,34 +122,46 @@ def _page_axes(anterior: np.ndarray) -> np.ndarray:
     return np.array([right, np.cross(anterior, right), anterior])
 
 
-def _scene(anatomy: Anatomy) -> dict[str, Any]:
-    _, up, front = _page_axes(anatomy.anterior)
-    titles = {"xaxis": "x: left, mm", "yaxis": "y: posterior, mm", "zaxis": "z: superior, mm"}
-    camera = {"eye": dict(zip("xyz", 2 * front, strict=True)), "up": dict(zip("xyz", up, strict=True))}
-    axes = {axis: {"title": {"text": title}} for axis, title in titles.items()}
-    return {"aspectmode": "data", "dragmode": "orbit", "camera": camera, **axes}
+def _in_3d(anatomy: Anatomy, traces: list[Trace], labels: list[dict[str, Any]], **layout: Any) -> dict[str, Any]:
+    """With three short axes in place of plotly's, whose labels pile up on an axis that is seen end on."""
+    right, up, front = _page_axes(anatomy.anterior)
+    vertices = anatomy.liver.vertices
+    corner = np.array([(vertices @ right).max() - _AXIS_MM, (vertices @ up).min() - 15, (vertices @ front).max()])
+    origin, ways = corner @ [right, up, front], np.array(list(_AXES.values()))
+    arms = np.vstack([[origin, origin + _AXIS_MM * way] for way in ways])
+    style = {"mode": "lines", "line": {"color": "#55606b", "width": 4}, "showlegend": False, "hoverinfo": "skip"}
+    tips = origin + 1.3 * _AXIS_MM * ways
+    letters = [_label(f"<b>{name}</b>", tip) | {"showarrow": False} for name, tip in zip(_AXES, tips, strict=True)]
+
+    everything = np.vstack(
+        [vertices, tips, anatomy.landmarks.points, *(s.vertices for s in anatomy.structures.values())]
+    )
+    low, high = everything.min(axis=0) - 5, everything.max(axis=0) + 5
+    # The scene's box has a diagonal of one. However it is turned, all in it stays within the camera's 45 degrees.
+    reach = np.linalg.norm(everything - (low + high) / 2, axis=1).max() / np.linalg.norm(high - low)
+    eye = reach / np.sin(np.radians(22.5)) * unit(front + 0.1 * up - 0.2 * right)
+    scene: dict[str, Any] = {
+        **{f"{name}axis": {"visible": False, "range": [low[k], high[k]]} for k, name in enumerate("xyz")},
+        "aspectratio": dict(zip("xyz", unit(high - low), strict=True)),
+        "camera": {"eye": dict(zip("xyz", eye, strict=True)), "up": dict(zip("xyz", up, strict=True))},
+        "dragmode": "orbit",
+        "annotations": labels + letters,
+    }
+    traces = [*traces, {"type": "scatter3d", **style, **_xyz(arms)}]
+    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "top", "bgcolor": "rgba(0, 0, 0, 0)"}
+    return figure(traces, scene=scene, margin=_NO_MARGIN, legend=legend, **layout)
+
+
+def _label(text: str, place: np.ndarray) -> dict[str, Any]:
+    return {"text": text, **_xyz(place)}
 
 
 def _xyz(points: np.ndarray) -> dict[str, Any]:
     return dict(zip("xyz", points.astype(float).round(1).T.tolist(), strict=True))
 
 
-def _mesh(surface: Surface, name: str, colour: str, opacity: float = 1) -> _Trace:
+def _mesh(surface: Surface, name: str, colour: str, opacity: float = 1) -> Trace:
     surface = simplify(surface, 20_000)
     style = {"color": colour, "opacity": opacity, "showlegend": True, "hoverinfo": "skip"}
     corners = dict(zip("ijk", surface.faces.T.tolist(), strict=True))
     return {"type": "mesh3d", "name": escape(name, quote=False), **style, **_xyz(surface.vertices), **corners}
-
-
-def _figure(name: str, traces: list[_Trace], layout: dict[str, Any]) -> str:
-    from plotly.io import to_html
-
-    common = {"height": 420, "margin": {"l": 60, "r": 10, "t": 10, "b": 50}, "legend": {"orientation": "h", "y": -0.15}}
-    figure = {"data": traces, "layout": common | layout}
-    # Without the tool bar, which has a button that sends the figure to its maker's servers.
-    config = {"displayModeBar": False, "responsive": True}
-    return to_html(figure, config, include_plotlyjs=False, full_html=False, div_id=name, validate=False)
-
-
-def _list(title: str, items: list[str]) -> str:
-    return f"<h3>{title}</h3><ul>{''.join(f'<li>{escape(item)}</li>' for item in items)}</ul>" if items else ""

@@ -1,25 +1,27 @@
-"""The report of a replay: one HTML file that needs no network, and names no file."""
+"""The report of a replay: one HTML file that needs no network, names no file, and does not grow with the recording."""
 
-import base64
-import io
 import re
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from html import escape
-from itertools import groupby
+from functools import cache
+from typing import Any
 
 import numpy as np
-from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.geometry.transforms import apply
-from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.reports.tables import html_table
+from liver_completion_ros.reports.advice import advice_for
+from liver_completion_ros.reports.curves import Curves
+from liver_completion_ros.reports.history import EvenSample
+from liver_completion_ros.reports.map_growth import MapGrowth
+from liver_completion_ros.reports.overlay import SIZE, Sight, draw_overlay
+from liver_completion_ros.reports.pages import data_url, render
 
-_STATE_COLOURS = {"searching": "#e6a700", "tracking": "#2a9d6a", "lost": "#c81e1e", "dropped": "#777777"}
-_MOST_EVENTS = 500
-_STYLE = """body { font: 16px/1.5 system-ui, sans-serif; max-width: 66rem; margin: 2rem auto; padding: 0 1rem; }
-img { width: 100%; } td, th { text-align: left; padding: .2rem 1rem .2rem 0; vertical-align: top; }"""
+_SLIDES, _FIRST_CHANGES, _LAST_CHANGES, _CAUSES, _TARGETS = 40, 16, 8, 32, 12
+_REASONS_IN_A_STATE = 3
+_MAP_EVERY = 4  # clouds
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,69 +35,142 @@ class Record:
     figures: dict[str, float] = field(default_factory=dict)
     T_scan_preop: np.ndarray | None = None
     targets: np.ndarray = field(default_factory=lambda: np.empty((0, 4)))  # x, y, z and bound, in mm
+    code: str = ""  # the `reason_code`, which picks the advice
 
 
-def replay_report(records: list[Record], bundle: Bundle, settings: LiveSettings) -> str:
-    times_s = np.array([record.time_ns - records[0].time_ns for record in records]) / NS_PER_S
-    posed = sum(record.T_scan_preop is not None for record in records)
-    failed = "" if bundle.validation.get("passed") else " <b>This bundle failed its validation.</b>"
-    picture = base64.b64encode(_plots(records, times_s, bundle.anatomy.liver.centroid)).decode()
-    events = _events(records, times_s)
-    return f"""<!DOCTYPE html>
-<html lang="en"><head><meta charset="utf-8"><title>Liver replay</title><style>{_STYLE}</style></head><body>
-<h1>Replay with bundle {escape(bundle.id)}</h1>
-<p>{posed} of {len(records)} clouds got a pose, over {times_s.max(initial=0):.1f} s.{failed}
-A recording holds no true pose, so the bounds below are estimates and not measured errors.</p>
-<img alt="State, motion, error bound and visibility against time" src="data:image/png;base64,{picture}">
-<h2>Events{f" (the first {_MOST_EVENTS} of {len(events)})" * (len(events) > _MOST_EVENTS)}</h2>
-{html_table(("From, s", "Clouds", "State", "Reason"), events[:_MOST_EVENTS])}
-<h2>Settings</h2>
-{html_table(("Name", "Value"), list(settings.by_name().items()))}
-</body></html>
-"""
+@dataclass(frozen=True, eq=False)
+class _Moment:
+    number: int
+    time_s: float
+    state: str
+    reason: str
+    advice: str
+    sight: Sight | None
 
 
-def _events(records: list[Record], times_s: np.ndarray) -> list[tuple]:
-    """Runs of clouds whose reasons differ in nothing but numbers."""
-    runs = groupby(range(len(records)), key=lambda k: (records[k].state, re.sub(r"[\d.]+", "", records[k].reason)))
-    return [
-        (f"{times_s[first]:.2f}", 1 + len(rest), records[first].state, records[first].reason)
-        for _, (first, *rest) in runs
-    ]
+@dataclass(eq=False)
+class _Change:
+    ordinal: int
+    kinds: list[tuple[str, ...]]  # its own last, after the earlier ones in this stretch of one state
+    moment: _Moment  # its first
+    count: int = 0
 
 
-def _plots(records: list[Record], times_s: np.ndarray, centroid: np.ndarray) -> bytes:
-    from matplotlib.figure import Figure
+@dataclass(eq=False)
+class _Cause:
+    """Of clouds that got no pose."""
 
-    poses = {k: record.T_scan_preop for k, record in enumerate(records) if record.T_scan_preop is not None}
-    motion, first = np.full((len(records), 6), np.nan), next(iter(poses.values()), np.eye(4))
-    for k, T in poses.items():
-        motion[k, :3] = apply(T, centroid) - apply(first, centroid)
-        motion[k, 3:] = Rotation.from_matrix(T[:3, :3] @ first[:3, :3].T).as_rotvec(degrees=True)
+    state: str
+    reason: str
+    advice: str
+    first_s: float
+    count: int = 0
 
-    def figure_of(key: str) -> np.ndarray:
-        return np.array([record.figures.get(key, np.nan) for record in records])
 
-    panels = {
-        "centre's shift, mm": dict(zip("xyz", motion.T[:3], strict=True)),
-        "rotation, degrees": dict(zip(("about x", "about y", "about z"), motion.T[3:], strict=True)),
-        "mm": {name.replace("_", " "): figure_of(f"{name}_mm") for name in ("mean_bound", "misfit", "noise")},
-        "share, %": {name.replace("_", " "): 100 * figure_of(f"{name}_share") for name in ("visible", "see_through")},
-    }
-    figure = Figure(figsize=(11, 9), layout="constrained")
-    timeline, *rows = figure.subplots(5, sharex=True, height_ratios=[1, 2, 2, 2, 2])
-    for level, (state, colour) in enumerate(_STATE_COLOURS.items()):
-        during = times_s[np.array([record.state == state for record in records], bool)]
-        timeline.plot(during, np.full(len(during), level), "|", color=colour, markeredgewidth=2)
-    states = list(_STATE_COLOURS)
-    timeline.set(yticks=range(len(states)), yticklabels=states, ylim=(len(states) - 0.5, -0.5))
-    for axes, (label, curves) in zip(rows, panels.items(), strict=True):
-        for name, values in curves.items():
-            axes.plot(times_s, values, ".-", markersize=3, linewidth=1, label=name)
-        axes.set_ylabel(label)
-        axes.grid(alpha=0.3)
-        axes.legend(loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
-    rows[-1].set_xlabel("time since the first cloud, s")
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png", dpi=100)
-    return picture.getvalue()
+class ReplayReport:
+    """Give it each cloud with `add`, then take its `html`. It draws nothing until then."""
+
+    def __init__(self, bundle: Bundle, settings: Mapping[str, Any], target_names: Sequence[str] | None = None) -> None:
+        """`target_names` go with the rows of each record's `targets`, and are the bundle's landmarks by default."""
+        self._bundle, self._settings, self._centre = bundle, settings, bundle.anatomy.liver.centroid
+        self._names = bundle.anatomy.landmarks.names if target_names is None else target_names
+        self._curves, self._map = Curves(min(len(self._names), _TARGETS) + 1), MapGrowth()
+        self._slides = EvenSample[_Moment](_SLIDES)
+        self._first_changes: list[_Change] = []
+        self._last_changes: deque[_Change] = deque(maxlen=_LAST_CHANGES)
+        self._causes: dict[tuple[str, ...], _Cause] = {}
+        self._count = self._posed = self._losses = self._start_ns = 0
+        self._time_s, self._first_pose_s, self._has_pose = 0.0, 0.0, False
+        self._last: tuple[Callable[[], _Moment], Callable[[], np.ndarray | None]] | None = None
+
+    def add(
+        self,
+        record: Record,
+        sight: Callable[[], Sight | None] = lambda: None,
+        map_points: Callable[[], np.ndarray | None] = lambda: None,
+    ) -> None:
+        """The two functions are called only if needed: in this call or, for the last cloud, in `html`.
+
+        A sight is kept as it is, so its arrays must not change afterwards. The map's points are copied.
+        """
+        number, has_pose, state = self._count, record.T_scan_preop is not None, str(record.state)
+        self._start_ns = self._start_ns if number else record.time_ns
+        time_s = self._time_s = max((record.time_ns - self._start_ns) / NS_PER_S, self._time_s)
+        advice = advice_for(state, str(record.code))
+        moment = cache(lambda: _Moment(number, time_s, state, record.reason, advice, sight()))
+        self._slides.offer(moment)
+        self._note_change(_kind(record), moment)
+        self._curves.add(time_s, state, self._targets(record), record.figures)
+        if number % _MAP_EVERY == 0:
+            self._map.add(time_s, map_points())
+
+        if has_pose:
+            self._first_pose_s = self._first_pose_s if self._posed else time_s
+        elif _kind(record) in self._causes or len(self._causes) < _CAUSES:
+            self._causes.setdefault(_kind(record), _Cause(state, record.reason, advice, time_s)).count += 1
+        if state != "dropped":  # A message that cannot be read does not lose the pose.
+            self._losses, self._has_pose = self._losses + (self._has_pose and not has_pose), has_pose
+        self._count, self._posed, self._last = number + 1, self._posed + has_pose, (moment, map_points)
+
+    def html(self) -> str:
+        changes = [*self._first_changes, *self._last_changes]
+        moments = [*self._slides.items, *(change.moment for change in changes)]
+        if self._last:
+            moments.append(self._last[0]())
+            self._map.add(self._time_s, self._last[1]())
+        sights = {each.number: each.sight for each in moments if each.sight}
+        slides = sorted({each for each in moments if each.sight}, key=lambda each: each.number)
+        causes = sorted(self._causes.values(), key=lambda cause: -cause.count)[:3]
+        # It opens on a pose if most clouds had one, and else on the main reason why not.
+        is_mostly_posed = 2 * self._posed > self._count
+        telling = [
+            each
+            for each in slides
+            if (sights[each.number].is_pose if is_mostly_posed else each.time_s >= causes[0].first_s)
+        ]
+        names = [*self._names[:_TARGETS], "The liver's centre, and its mean bound"]
+        return render(
+            "replay.html",
+            bundle=self._bundle,
+            settings=self._settings,
+            count=self._count,
+            posed=self._posed,
+            losses=self._losses,
+            ends_posed=self._has_pose,
+            duration_s=self._time_s,
+            first_pose_s=self._first_pose_s,
+            causes=causes,
+            others=self._count - self._posed - sum(cause.count for cause in causes),
+            size=SIZE,
+            pictures={number: data_url(draw_overlay(self._bundle.anatomy, each)) for number, each in sights.items()},
+            slides=slides,
+            opening=next(iter(telling or slides), None),
+            timeline=self._curves.timeline(),
+            maps=self._map.pictures(),
+            changes=changes,
+            targets=[each for each in zip(names, self._curves.target_plots(), strict=True) if each[1]],
+            more_targets=len(self._names[_TARGETS:]),
+            quality=self._curves.quality_plots(),
+        )
+
+    def _note_change(self, kind: tuple[str, ...], moment: Callable[[], _Moment]) -> None:
+        changes = self._last_changes or self._first_changes
+        change = changes[-1] if changes else None
+        # Searches may be refused for one reason after another. That must not crowd out the changes of state.
+        earlier = change.kinds if change and change.moment.state == kind[0] else []
+        if change is None or (kind not in earlier and len(earlier) < _REASONS_IN_A_STATE):
+            change = _Change(change.ordinal + 1 if change else 0, [*earlier, kind], moment())
+            (self._first_changes if change.ordinal < _FIRST_CHANGES else self._last_changes).append(change)
+        change.count += 1
+
+    def _targets(self, record: Record) -> np.ndarray | None:
+        if record.T_scan_preop is None:
+            return None
+        centre = [*apply(record.T_scan_preop, self._centre), record.figures.get("mean_bound_mm", np.nan)]
+        return np.vstack([record.targets[:_TARGETS], centre])
+
+
+def _kind(record: Record) -> tuple[str, ...]:
+    """What stays the same until there is news. Where the code says too little, that is the reason less its numbers."""
+    code = str(record.code)
+    return str(record.state), code, re.sub(r"[\d.]+", "", record.reason) if code in ("", "no_data") else ""

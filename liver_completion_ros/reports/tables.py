@@ -1,9 +1,8 @@
-"""Tables for a terminal or Markdown, and for a page."""
+"""Tables for a terminal or Markdown."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from typing import Any
 
 
@@ -29,12 +28,6 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-
-
-def html_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
-    lines = [("th", header), *(("td", row) for row in rows)]
-    body = ("".join(f"<{tag}>{escape(str(each))}</{tag}>" for each in cells) for tag, cells in lines)
-    return "<table>" + "\n".join(f"<tr>{line}</tr>" for line in body) + "</table>"
 
 
 def cell(value: float | None, spec: str = ".1f") -> str:
