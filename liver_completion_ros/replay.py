@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,8 @@ from liver_completion_ros.messages.clouds import read_xyz
 from liver_completion_ros.messages.poses import LIVER_FRAME, pose_bytes, targets_bytes, tf_bytes
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.pipeline import Pipeline
-from liver_completion_ros.reports.replay import Record, replay_report
+from liver_completion_ros.reports.overlay import Sight
+from liver_completion_ros.reports.replay import Record, ReplayReport
 
 POSES, TARGETS, REPORT, BAG = "poses.csv", "targets.csv", "report.html", "poses_bag"
 FIGURES = ("mean_bound_mm", "visible_share", "see_through_share", "misfit_mm", "noise_mm")
@@ -46,21 +48,24 @@ def replay_bag(
 ) -> list[Record]:
     """Run every cloud of `topic`. The results appear in `out` only once all of them are written."""
     bundle, records = pipeline.registrar.bundle, []
+    report = ReplayReport(bundle, settings.by_name())
     with written_together(out) as folder:
         with BagWriter(folder / BAG) as writer:
             recorder = _Recorder(writer, bundle.anatomy)
-            for record, pose in _records(Player(pipeline, settings), bag.messages(topic, raw=True), settings.crop):
+            messages = bag.messages(topic, raw=True)
+            for record, pose, frame in _records(Player(pipeline, settings), messages, settings.crop):
                 recorder.write(record, pose)
+                report.add(record, partial(_sight, record, pose, frame, bundle.anatomy))
                 records.append(record)
                 on_frame(record)
         _write_tables(folder, records)
-        (folder / REPORT).write_text(replay_report(records, bundle, settings), encoding="utf-8")
+        (folder / REPORT).write_text(report.html(), encoding="utf-8")
     return records
 
 
 def _records(
     player: Player, messages: Iterator[tuple[int, bytes]], settings: CropSettings
-) -> Iterator[tuple[Record, Pose | None]]:
+) -> Iterator[tuple[Record, Pose | None, Frame | None]]:
     first_ns = None
     for time_ns, data in messages:
         try:
@@ -69,17 +74,27 @@ def _records(
             if not header.frame_id:
                 raise InputError("the cloud has no frame_id")
         except InputError as error:
-            yield Record(time_ns, None, "dropped", str(error)), None
+            yield Record(time_ns, None, "dropped", str(error)), None, None
             continue
         first_ns = time_ns if first_ns is None else first_ns
         frame = Frame(header.stamp_ns, crop.points, crop.viewpoint, header.frame_id)
         pose = player.play(frame, (time_ns - first_ns) / NS_PER_S)
         status = player.follower.status
-        record = Record(time_ns, header, status.state, crop.problem or status.reason, status.figures)
+        record = Record(time_ns, header, status.state, crop.problem or status.reason, status.figures, code=status.code)
         if pose is not None:
             targets = np.column_stack([pose.targets_mm, pose.bounds_mm])
             record = replace(record, T_scan_preop=pose.T_scan_preop, targets=targets)
-        yield record, pose
+        yield record, pose, frame
+
+
+def _sight(record: Record, pose: Pose | None, frame: Frame | None, anatomy: Anatomy) -> Sight:
+    if frame is None:
+        return Sight(record.state, record.reason)
+    sight = Sight(record.state, record.reason, frame.points, viewpoint=frame.viewpoint)
+    if pose is None:
+        return sight
+    sight = replace(sight, estimate=pose.estimate, is_pose=True)
+    return replace(sight, target_names=anatomy.landmarks.names, targets=pose.targets_mm, bounds_mm=pose.bounds_mm)
 
 
 class _Recorder:

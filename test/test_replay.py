@@ -107,9 +107,9 @@ def test_the_bag_holds_the_same_poses_and_markers_that_go_when_the_liver_does(re
 
 def test_the_report_has_plots_and_reasons_but_no_path(replayed):
     report = (replayed / "report.html").read_text()
-    assert "data:image/png;base64," in report
-    assert "the registered surface is not in view" in report
-    assert "Jane" not in report
+    assert "data:image/webp;base64," in report
+    assert "The registered surface is not in view" in report
+    assert "Jane Doe" not in report  # Four letters alone turn up in the pictures' base64.
 
 
 def test_mcap_gives_the_same_files_and_results_are_replaced_only_on_request(
