@@ -80,5 +80,9 @@ class Curves:
         # All in one shape, since plotly is slow with many.
         gaps = "".join(f"M{start},0H{end}V1H{start}Z" for start, end in self._stretches(posed[:, 0] == 0))
         grey = {"path": gaps, "yref": "paper", "layer": "below", "fillcolor": "#e4e7ea", "line": {"width": 0}}
-        axes = {"xaxis": axis("time, s"), "yaxis": axis(title, rangemode="tozero")}
+        # From zero, with room beyond it: a curve that stays at zero would vanish into the axis.
+        values = np.nan_to_num([*curves.values()])
+        low, high = values.min(initial=0), values.max(initial=1)
+        span = [low - 0.08 * (high - low), high + 0.08 * (high - low)]
+        axes = {"xaxis": axis("time, s"), "yaxis": axis(title, range=span, zeroline=False)}
         return [figure(traces, shapes=[grey] if gaps else [], **axes)] if traces else []
