@@ -17,7 +17,7 @@
     use_mask: false  # keep only the pixels that are not zero on `mask`
     mask_max_age_s: 0.2  # how far a mask's stamp may be from its cloud's
     fixed_frame: ""  # for a camera that moves: the tf frame to work in
-    max_wait_s: 0.5  # how long a cloud may wait for its mask or its tf
+    max_wait_s: 0.5  # how long a message may wait for its mask, camera_info or tf
 
     # completion_node: the network
     device: auto  # auto, cpu or cuda
@@ -32,9 +32,15 @@
     check_period_s: 2.0  # how often a tracked pose is checked against a global search
     liver_frame: liver_preop  # each instance needs its own
 
+    # registration_node: targets and probe points
+    targets: ""  # a point list in the CT's frame, in place of the bundle's landmarks
+    probe_landmark_mm: 2.5  # standard deviations along each axis
+    probe_structure_mm: 2.0
+    probe_liver_mm: 1.5
+
     # registration_node: when tracking is lost
     cloud_timeout_s: 0.5  # no cloud for this long
-    min_visible_share: 0.3  # less than this share of the registered surface is in view
+    min_visible_share: 0.3  # less than this share of the known surface in view is not hidden
     max_see_through_share: 0.05  # the camera sees through this share of the registered surface
     max_misfit_mm: 2.0  # the surface departs this far from its fitted shape
 

@@ -17,6 +17,7 @@ from launch import LaunchDescription
 PACKAGE = "liver_completion_ros"
 CONFIG = Path(get_package_share_directory(PACKAGE)) / "config"
 EXIT_BAD_INPUT = 2
+POINTERS = "liver/probe", "liver/add_target", "liver/clicked_point"
 READ_AHEAD = 20  # messages. The player's default of 1,000 is 5 to 10 GB of clouds.
 
 # Arguments that set the parameter of the same name. One that is left empty leaves it to the params file.
@@ -26,6 +27,7 @@ PARAMETERS = {
     "solver": (str, "builtin or pygoicp."),
     "fixed_frame": (str, "The tf frame to work in, for a camera that moves."),
     "liver_frame": (str, "The liver's tf frame, in place of liver_preop."),
+    "targets": (str, "A point list in the CT's frame, in place of the bundle's landmarks."),
     "allow_unvalidated": (bool, "Use a bundle that failed its own validation."),
     "use_sim_time": (bool, "Follow /clock. On by default with a bag."),
 }
@@ -39,6 +41,8 @@ def generate_launch_description():
         [
             argument("patient", None, "The bundle that `liver-completion prepare` made."),
             argument("points", "points", "The camera's PointCloud2 topic."),
+            argument("depth", "", "The camera's depth Image topic, in place of points."),
+            argument("camera_info", "", "Its CameraInfo topic, if that is not beside it."),
             argument("mask", "", "An Image topic that marks the pixels to keep."),
             argument("namespace", "", "The namespace of both nodes and of their liver/ topics."),
             argument("params_file", str(CONFIG / "liver_completion.yaml"), "The other parameters."),
@@ -66,10 +70,9 @@ def processes(context):
         parameters["host"] = given["igtl_host"]
     if given["igtl_port"]:
         parameters["port"] = whole_number("igtl_port", given["igtl_port"])
-    remappings = [("points", given["points"])]
+    remappings = list(inputs(given).items())
     if given["mask"]:
         parameters["use_mask"] = True
-        remappings.append(("mask", given["mask"]))
     params_file, in_file = params_file_without(existing("params_file", given["params_file"]), parameters)
     typed = {name: ParameterValue(value, value_type=type(value)) for name, value in parameters.items()}
     common = {"namespace": given["namespace"] or None, "remappings": remappings}
@@ -99,6 +102,16 @@ def processes(context):
         sim_time = {"use_sim_time": parameters.get("use_sim_time", False)}
         actions.append(Node(package="rviz2", executable="rviz2", arguments=arguments, parameters=[sim_time], **common))
     return actions
+
+
+def inputs(given):
+    """The topics of the camera and the segmenter. A camera has both clouds and depth images, and only one is read."""
+    if given["depth"] and given["points"] != "points":
+        raise ValueError("give points or depth, not both")
+    if not given["depth"]:
+        return {"points": given["points"], "mask": given["mask"] or "mask"}
+    info = given["camera_info"] or str(PurePosixPath(given["depth"]).with_name("camera_info"))
+    return {"depth": given["depth"], "camera_info": info, "mask": given["mask"] or "mask"}
 
 
 def params_file_without(path, names):
@@ -134,7 +147,7 @@ def playing(given, in_file):
     def topic(name):
         return str(PurePosixPath("/", given["namespace"], name))
 
-    topics, remap, actions = [topic(given["points"]), topic(given["mask"] or "mask"), "/tf_static"], [], []
+    topics, remap, actions = [*map(topic, [*inputs(given).values(), *POINTERS]), "/tf_static"], [], []
     if given["fixed_frame"] or given["rviz_frame"] or any(in_file["fixed_frame"]):
         topics.append("/tf")
         remap = ["--remap", f"/tf:={topic('liver/recorded_tf')}"]

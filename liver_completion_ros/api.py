@@ -1,7 +1,7 @@
 """The Python interface: what the command line does, as typed calls. Bad input raises `InputError`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,16 +13,29 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.files import writing, written_whole
 from liver_completion_ros.patient.anatomy import Landmarks
 from liver_completion_ros.patient.bundle import Bundle, demo_bundle_path, is_bundle, load_bundle, save_bundle
+from liver_completion_ros.patient.probe import Probe, ProbeAccuracy, named_probe
 
 if TYPE_CHECKING:
+    from liver_completion_ros.io.scans import Scan
     from liver_completion_ros.registration.estimate import Estimate
     from liver_completion_ros.reports.overlay import Sight
 
-__all__ = ["Bundle", "InputError", "Patient", "Result", "demo_bundle_path", "inspect", "prepare", "upgrade"]
+__all__ = [
+    "Bundle",
+    "InputError",
+    "Patient",
+    "ProbeAccuracy",
+    "Result",
+    "demo_bundle_path",
+    "inspect",
+    "prepare",
+    "upgrade",
+]
 
 OVERLAY = "overlay.png"
 
 File = Path | str
+ProbePoints = File | Mapping[str, Any] | Iterable[tuple[str, Any]]
 Progress = Callable[[str, int, int], None]  # the stage, how many of its items are done, and how many it has
 
 
@@ -117,6 +130,7 @@ class Result:
     go_icp_gap_mm: float | None  # what is left between Go-ICP's bounds
     go_icp_proven: bool
     estimate: "Estimate | None"  # moves any pre-operative point, and bounds its error
+    probe: list[dict[str, Any]]  # each probe point's name, residual_mm, and whether it was used
     _sight: "Sight" = field(repr=False)  # for the overlay alone, as it may hold a refused fit
 
 
@@ -134,11 +148,11 @@ class Patient:
         device: str = "auto",
         ignore_warnings: bool = False,
         allow_unvalidated: bool = False,
+        probe_accuracy: ProbeAccuracy = ProbeAccuracy(),  # noqa: B008
     ) -> None:
-        """`landmarks` are pre-operative points, the bundle's own by default. They are never used to fit."""
+        """`landmarks` are pre-operative points, the bundle's by default. Only those that a probe names are fitted."""
         self.bundle = load_bundle(bundle)
-        own = self.bundle.anatomy.landmarks
-        self.landmarks = own if landmarks is None else self._checked(landmarks, ignore_warnings)
+        self.landmarks, self._accuracy = checked_landmarks(landmarks, self.bundle, ignore_warnings), probe_accuracy
 
         from liver_completion_ros.pipeline import Pipeline
         from liver_completion_ros.registration.settings import RegistrationOptions
@@ -148,34 +162,48 @@ class Patient:
         self._pipeline = Pipeline(self.bundle, options, device)
 
     def register(
-        self, scan: File | np.ndarray, viewpoint: np.ndarray | None = None, *, colours: np.ndarray | None = None
+        self,
+        scan: "File | np.ndarray | Scan | None" = None,
+        viewpoint: np.ndarray | None = None,
+        *,
+        colours: np.ndarray | None = None,
+        probe: ProbePoints | None = None,
     ) -> Result:
         """`scan` is a file or (n, 3) points in mm; `viewpoint` is the camera's position in their frame, in mm.
 
-        `colours` are the points' (n, 3) bytes. They are only drawn.
+        `colours` are the points' (n, 3) bytes. They are only drawn. `probe` is a point list in the scan's frame
+        and unit, or names that each have one point or several, in mm. With three landmarks it needs no scan.
         """
+        from liver_completion_ros.io.scans import Scan, open_scan
+        from liver_completion_ros.registration.probing import probe_rows
         from liver_completion_ros.reports.overlay import Sight
 
-        if isinstance(scan, File):
-            from liver_completion_ros.io.scans import open_scan
-
-            opened = open_scan(scan)
-            scan, viewpoint = opened.points, opened.viewpoint if viewpoint is None else viewpoint
-            colours = opened.colours if colours is None else colours
+        if scan is None and probe is None:
+            raise InputError("give a scan, probe points, or both")
+        scan, scale = open_scan(scan) if isinstance(scan, File) else scan, None
+        if isinstance(scan, Scan):
+            viewpoint, colours = (
+                scan.viewpoint if viewpoint is None else viewpoint,
+                scan.colours if colours is None else colours,
+            )
+            scale, scan = scan.scale, scan.points
+        probed = None if probe is None else self._probe(probe, scale)
         camera = None if viewpoint is None else _as_points([viewpoint], "viewpoint")[0]
         if camera is not None and not np.isfinite(camera).all():
             raise InputError("viewpoint: must be three finite numbers")
-        scan, points = _as_points(scan, "scan"), self.landmarks.points
+        scan, points = _as_points(np.empty((0, 3)) if scan is None else scan, "scan"), self.landmarks.points
         if colours is not None and ((colours := np.array(colours)).shape != scan.shape or colours.dtype != np.uint8):
             raise InputError("colours: expected a row of red, green and blue for each point, as uint8")
-        found = self._pipeline.register(scan, camera, points)
+        found = self._pipeline.register(scan, camera, points, probed)
         estimate, search = found.estimate, found.search
         is_published_method = self._pipeline.registrar.options.method != "best"
         caveat = "" if self.bundle.validation["passed"] else "; the bundle failed its validation"
         sight = Sight(
             state="accepted" if estimate else "refused",
             reason=(found.verdict.reason or "the scan passed every check") + caveat,
-            points=scan.copy(),  # The caller may fill its array with the next scan before it saves this one.
+            points=probed.points
+            if probed and not len(scan)
+            else scan.copy(),  # The caller may fill its array with the next scan before it saves this one.
             colours=colours,
             viewpoint=np.zeros(3) if camera is None and found.has_camera else camera,
             liver=found.liver_points,
@@ -197,6 +225,7 @@ class Patient:
             go_icp_gap_mm=search.gap_mm if search else None,
             go_icp_proven=bool(search and search.proven),
             estimate=estimate,
+            probe=[row._asdict() for row in probe_rows(probed, found.probed)] if probed else [],
             _sight=sight,
         )
 
@@ -223,19 +252,35 @@ class Patient:
             Image.fromarray(self.overlay(result)).save(file, "PNG")
         return [*paths, picture]
 
-    def _checked(self, given: File | np.ndarray, ignore_warnings: bool) -> Landmarks:
-        from liver_completion_ros.io.landmarks import read_landmarks
-        from liver_completion_ros.patient.plausibility import landmark_warnings
+    def _probe(self, given: ProbePoints, scale: np.ndarray | None) -> Probe:
+        from liver_completion_ros.io.landmarks import read_landmarks_noting
 
         if isinstance(given, File):
-            source, landmarks = str(given), read_landmarks(Path(given))
+            read = read_landmarks_noting(Path(given), like=scale)[0]
+            names, points = read.names, read.points
         else:
-            points = _as_points(given, "landmarks")
-            source, landmarks = "landmarks", Landmarks(tuple(str(n + 1) for n in range(len(points))), points)
-        if not np.isfinite(landmarks.points).all():
-            raise InputError(f"{source}: a coordinate is not a finite number")
-        _refuse(source, landmark_warnings(landmarks, self.bundle.field), ignore_warnings)
-        return landmarks
+            pairs = given.items() if isinstance(given, Mapping) else given
+            rows = [(str(name), row) for name, each in pairs for row in _as_points(np.atleast_2d(each), "probe")]
+            names, points = tuple(name for name, _ in rows), np.reshape([row for _, row in rows], (-1, 3))
+        return named_probe(names, points, self.bundle.anatomy, self.landmarks, self._accuracy)
+
+
+def checked_landmarks(given: File | np.ndarray | None, bundle: Bundle, ignore_warnings: bool = False) -> Landmarks:
+    """Pre-operative points, the bundle's own by default."""
+    if given is None:
+        return bundle.anatomy.landmarks
+    from liver_completion_ros.io.landmarks import read_landmarks
+    from liver_completion_ros.patient.plausibility import landmark_warnings
+
+    if isinstance(given, File):
+        source, landmarks = str(given), read_landmarks(Path(given))
+    else:
+        points = _as_points(given, "landmarks")
+        source, landmarks = "landmarks", Landmarks(tuple(str(n + 1) for n in range(len(points))), points)
+    if not np.isfinite(landmarks.points).all():
+        raise InputError(f"{source}: a coordinate is not a finite number")
+    _refuse(source, landmark_warnings(landmarks, bundle.field), ignore_warnings)
+    return landmarks
 
 
 def _refuse(source: File, warnings: list[str], ignore_warnings: bool) -> None:

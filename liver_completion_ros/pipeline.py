@@ -18,14 +18,17 @@ from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.transforms import apply, invert
 from liver_completion_ros.patient.bundle import Bundle
+from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.estimator import Fit
+from liver_completion_ros.registration.probe_verdict import with_probe
+from liver_completion_ros.registration.probing import landmark_seeds
 from liver_completion_ros.registration.registrar import Registrar, Registration
 from liver_completion_ros.registration.search.goicp import GoIcpResult
 from liver_completion_ros.registration.search.icp import icp_many
 from liver_completion_ros.registration.settings import Calibration, RegistrationOptions
 from liver_completion_ros.registration.threads import one_blas_thread
 from liver_completion_ros.registration.verdict import Reason, refusal
-from liver_completion_ros.segmentation.candidates import Segments, explained_points
+from liver_completion_ros.segmentation.candidates import DENSE_POINTS, Segments, explained_points
 
 if TYPE_CHECKING:
     from liver_completion_ros.completion.completer import Completer
@@ -49,7 +52,11 @@ class Pipeline:
         self.registrar.warm_up()
 
     def register(
-        self, points: np.ndarray, viewpoint: np.ndarray | None = None, targets: np.ndarray | None = None
+        self,
+        points: np.ndarray,
+        viewpoint: np.ndarray | None = None,
+        targets: np.ndarray | None = None,
+        probe: Probe | None = None,
     ) -> Registration:
         """Finds the liver among `points` (mm), which may be a whole frame or the liver alone."""
         method, seconds = self.registrar.options.method, dict[str, float]()
@@ -58,7 +65,12 @@ class Pipeline:
         with _stage("completion", seconds):
             uses_network = method != "no-completion" and self.registrar.settings.search.uses_network
             completion = propose(self.completer, segments, mesh=method == "paper") if uses_network else None
-        found = register_frame(self.registrar, segments, completion, targets)
+        found = register_frame(self.registrar, segments, completion, targets, probe)
+        if probe:
+            with _stage("probe", seconds):
+                strokes = segments.points if len(segments.points) < DENSE_POINTS and viewpoint is None else None
+                own = self.registrar.bundle.anatomy.landmarks.points
+                found = with_probe(self.registrar, found, probe, strokes, own if targets is None else targets)
         return replace(found, seconds=seconds | found.seconds)
 
 
@@ -82,18 +94,25 @@ def likeliest_liver(completer: Completer, segments: Segments) -> np.ndarray:
 
 
 def register_frame(
-    registrar: Registrar, segments: Segments, completion: Completion | None, targets: np.ndarray | None = None
+    registrar: Registrar,
+    segments: Segments,
+    completion: Completion | None,
+    targets: np.ndarray | None = None,
+    probe: Probe | None = None,
 ) -> Registration:
-    """`targets` are the pre-operative points whose bounds must hold, the bundle's landmarks by default."""
+    """`targets` are the pre-operative points whose bounds must hold, the bundle's landmarks by default.
+
+    The `probe`'s landmarks propose poses and choose among them. `with_probe` then fits all of its points.
+    """
     settings, seconds, seed = registrar.settings, dict[str, float](), registrar.seed(completion)
     too_few = Registration(refusal(Reason.NO_DATA, least=settings.verdict.least_points))
     try:
         with one_blas_thread():
-            if (found := _find_liver(registrar, segments, completion, seed, seconds)) is None:
+            if (found := _find_liver(registrar, segments, completion, seed, probe, seconds)) is None:
                 return too_few
             segments, group, explained, fits, search = found
             with _stage("observations", seconds):
-                if (first := registrar.observe(segments, group)) is None:
+                if (first := registrar.observe(segments, group, probe)) is None:
                     return too_few
                 is_hopeless = explained < settings.levels.least_explained * group.sum()
                 subsamples = registrar.subsamples(
@@ -125,6 +144,7 @@ def _find_liver(
     segments: Segments,
     completion: Completion | None,
     seed: np.ndarray | None,
+    probe: Probe | None,
     seconds: dict[str, float],
 ) -> _Found | None:
     """The liver that explains the most of the frame. Only that is judged, for some part of any liver fits any other."""
@@ -134,14 +154,14 @@ def _find_liver(
             continue
         for _ in range(2):  # A fit that corrects the candidate much has searched for the wrong points.
             with _stage("observations", seconds):
-                if not (observations := registrar.observe(segments, group)):
+                if not (observations := registrar.observe(segments, group, probe)):
                     break
             with _stage("go-icp", seconds):
                 if search is None or seed is None:  # A completion is the same for every candidate.
                     search = registrar.go_icp(observations.points, completion, seed)
             with _stage("hypotheses", seconds):
                 proposals = [T for T in (seed, search.T_preop_scan if search else None) if T is not None]
-                fits = registrar.hypotheses.search(observations, proposals)
+                fits = registrar.hypotheses.search(observations, proposals + (landmark_seeds(probe) if probe else []))
                 found = _Found(*registrar.on_liver(segments, group, fits), fits, search)
             is_settled, group = (found.group & group).sum() > 0.85 * (found.group | group).sum(), found.group
             if is_settled or (best and found.explained < best.explained / 4):

@@ -2,32 +2,45 @@
 
 import csv
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.files import refuse_to_replace, written_together
-from liver_completion_ros.live.frames import Frame, crop_frame
+from liver_completion_ros.io.exports import as_cell
+from liver_completion_ros.live.blend import Pose
 from liver_completion_ros.live.player import Player
-from liver_completion_ros.live.settings import CropSettings, LiveSettings
-from liver_completion_ros.live.tracker import Pose
+from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.messages import markers
-from liver_completion_ros.messages.bags import CLOUD_TYPE, BagReader, BagWriter, deserialize
+from liver_completion_ros.messages.bags import CLOUD_TYPE, BagWriter
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
-from liver_completion_ros.messages.clouds import read_xyz
+from liver_completion_ros.messages.pointers import Pointers
 from liver_completion_ros.messages.poses import LIVER_FRAME, pose_bytes, targets_bytes, tf_bytes
-from liver_completion_ros.patient.anatomy import Anatomy
+from liver_completion_ros.messages.recording import Feed, Recording
+from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 from liver_completion_ros.pipeline import Pipeline
+from liver_completion_ros.reports.live_sight import live_sight
 from liver_completion_ros.reports.overlay import Sight
 from liver_completion_ros.reports.replay import Record, ReplayReport
 
-POSES, TARGETS, REPORT, BAG = "poses.csv", "targets.csv", "report.html", "poses_bag"
+POSES, TARGETS, PROBE, REPORT, BAG = RESULTS = "poses.csv", "targets.csv", "probe.csv", "report.html", "poses_bag"
 FIGURES = ("mean_bound_mm", "visible_share", "see_through_share", "misfit_mm", "noise_mm")
 MARKER_PERIOD_S = 1.0
+_MOST_NOTES = 10
+
+
+@dataclass
+class Summary:
+    clouds: int = 0
+    posed: int = 0
+    last_reason: str = ""
+    notes: list[str] = field(default_factory=list)  # why probe points or targets were not taken
 
 
 def check_destination(out: Path, bag: Path, overwrite: bool) -> None:
@@ -35,66 +48,85 @@ def check_destination(out: Path, bag: Path, overwrite: bool) -> None:
         raise InputError(f"{out}: is a file, not a folder")
     if bag.resolve().is_relative_to((out / BAG).resolve()):
         raise InputError(f"{out}: the results would replace the bag that is being read")
-    refuse_to_replace(*(out / name for name in (POSES, TARGETS, REPORT, BAG) if not overwrite))
+    refuse_to_replace(*(out / name for name in RESULTS if not overwrite))
 
 
 def replay_bag(
     pipeline: Pipeline,
-    bag: BagReader,
-    topic: str,
+    recording: Recording,
     out: Path,
     settings: LiveSettings,
+    targets: Landmarks,
     on_frame: Callable[[Record], None],
-) -> list[Record]:
-    """Run every cloud of `topic`. The results appear in `out` only once all of them are written."""
-    bundle, records = pipeline.registrar.bundle, []
-    report = ReplayReport(bundle, settings.by_name())
-    with written_together(out) as folder:
-        with BagWriter(folder / BAG) as writer:
-            recorder = _Recorder(writer, bundle.anatomy)
-            messages = bag.messages(topic, raw=True)
-            for record, pose, frame in _records(Player(pipeline, settings), messages, settings.crop):
-                recorder.write(record, pose)
-                report.add(record, partial(_sight, record, pose, frame, bundle.anatomy))
-                records.append(record)
-                on_frame(record)
-        _write_tables(folder, records)
+) -> Summary:
+    """The results appear in `out` only once all of them are written."""
+    bundle, player, summary = pipeline.registrar.bundle, Player(pipeline, settings, targets), Summary()
+    report, feeds = ReplayReport(bundle, settings.by_name(), targets.names), _pointer_feeds(recording, player, settings)
+    with written_together(out) as folder, ExitStack() as files:
+        recorder = _Recorder(files.enter_context(BagWriter(folder / BAG)), bundle.anatomy)
+        tables = _Tables(
+            *(
+                csv.writer(files.enter_context((folder / name).open("w", newline="", encoding="utf-8")))
+                for name in RESULTS[:3]
+            )
+        )
+        for record, pose, sight in _records(player, recording, settings):
+            recorder.write(record, pose)
+            tables.write(summary.clouds, record, pose)
+            report.add(
+                replace(record, targets=record.targets[: len(targets.names)]), sight, partial(_map_points, player)
+            )
+            summary.clouds, summary.posed, summary.last_reason = (
+                summary.clouds + 1,
+                summary.posed + bool(pose),
+                record.reason,
+            )
+            for feed in feeds:
+                summary.notes = list(dict.fromkeys([*summary.notes, *feed.failures_until(record.time_ns)]))[
+                    :_MOST_NOTES
+                ]
+            on_frame(record)
+        for name, residual_mm, is_used in player.follower.probe.rows:
+            tables.probe.writerow([as_cell(name), "" if residual_mm is None else f"{residual_mm:.3f}", is_used])
         (folder / REPORT).write_text(report.html(), encoding="utf-8")
-    return records
+    return summary
+
+
+def _pointer_feeds(recording: Recording, player: Player, settings: LiveSettings) -> list[Feed]:
+    pointers = Pointers(player.follower, recording.joiner.tree, LIVER_FRAME)
+    takers: dict[str, Callable[[Any], None]] = {
+        "probe": partial(pointers.probe, settings=settings.probe),
+        "add_target": pointers.target,
+        "clicked_point": pointers.click,
+    }
+    return [feed for name, take in takers.items() if (feed := recording.feed(f"liver/{name}", take))]
 
 
 def _records(
-    player: Player, messages: Iterator[tuple[int, bytes]], settings: CropSettings
-) -> Iterator[tuple[Record, Pose | None, Frame | None]]:
+    player: Player, recording: Recording, settings: LiveSettings
+) -> Iterator[tuple[Record, Pose | None, Callable[[], Sight]]]:
     first_ns = None
-    for time_ns, data in messages:
+    for time_ns, capture in recording:
         try:
-            cloud = deserialize(data, CLOUD_TYPE)
-            header, crop = Header.of(cloud), crop_frame(read_xyz(cloud), settings)
-            if not header.frame_id:
-                raise InputError("the cloud has no frame_id")
+            if isinstance(capture, InputError):
+                raise capture
+            frame, crop = capture.cropped(settings.crop, with_colours=True)
         except InputError as error:
-            yield Record(time_ns, None, "dropped", str(error)), None, None
+            yield Record(time_ns, None, "dropped", str(error)), None, partial(Sight, "dropped", str(error))
             continue
         first_ns = time_ns if first_ns is None else first_ns
-        frame = Frame(header.stamp_ns, crop.points, crop.viewpoint, header.frame_id)
-        pose = player.play(frame, (time_ns - first_ns) / NS_PER_S)
-        status = player.follower.status
-        record = Record(time_ns, header, status.state, crop.problem or status.reason, status.figures, code=status.code)
+        pose, status = player.play(frame, (time_ns - first_ns) / NS_PER_S), player.follower.status
+        reason, T = crop.problem or status.reason, capture.T_fixed_camera
+        record = Record(time_ns, capture.header, status.state, reason, status.figures if pose else {}, code=status.code)
         if pose is not None:
             targets = np.column_stack([pose.targets_mm, pose.bounds_mm])
             record = replace(record, T_scan_preop=pose.T_scan_preop, targets=targets)
-        yield record, pose, frame
+        yield record, pose, partial(live_sight, player.follower, frame, reason, None if T is None else T[:3, :3])
 
 
-def _sight(record: Record, pose: Pose | None, frame: Frame | None, anatomy: Anatomy) -> Sight:
-    if frame is None:
-        return Sight(record.state, record.reason)
-    sight = Sight(record.state, record.reason, frame.points, viewpoint=frame.viewpoint)
-    if pose is None:
-        return sight
-    sight = replace(sight, estimate=pose.estimate, is_pose=True)
-    return replace(sight, target_names=anatomy.landmarks.names, targets=pose.targets_mm, bounds_mm=pose.bounds_mm)
+def _map_points(player: Player) -> np.ndarray | None:
+    survey = player.map.survey()
+    return survey.points if survey else None
 
 
 class _Recorder:
@@ -113,7 +145,12 @@ class _Recorder:
                 self._show(time_ns, header, None)
             return
         T = pose.T_scan_preop
-        self._bag.write("/tf", "tf2_msgs/msg/TFMessage", time_ns, tf_bytes(header, T))
+        self._bag.write(
+            "/tf",
+            "tf2_msgs/msg/TFMessage",
+            time_ns,
+            tf_bytes(header, T, LIVER_FRAME, pose.target_names, pose.targets_mm),
+        )
         pose_type = "geometry_msgs/msg/PoseWithCovarianceStamped"
         self._bag.write("/liver/pose", pose_type, time_ns, pose_bytes(header, T, pose.covariance))
         self._bag.write("/liver/targets", CLOUD_TYPE, time_ns, targets_bytes(header, pose.targets_mm, pose.bounds_mm))
@@ -127,22 +164,23 @@ class _Recorder:
         self._shown_ns = time_ns if pose else None
 
 
-def _write_tables(folder: Path, records: list[Record]) -> None:
-    place = "x_mm", "y_mm", "z_mm"
-    poses: list[list] = [["frame", "stamp_ns", "state", *place, "qx", "qy", "qz", "qw", *FIGURES, "reason"]]
-    targets: list[list] = [["frame", "stamp_ns", "id", "x_mm", "y_mm", "z_mm", "bound_mm"]]
-    for number, record in enumerate(records):
-        start = [number, "" if record.header is None else record.header.stamp_ns]
-        numbers = [""] * (7 + len(FIGURES))
-        if (T := record.T_scan_preop) is not None:
+class _Tables:
+    def __init__(self, poses: Any, targets: Any, probe: Any) -> None:
+        """Three CSV writers."""
+        self._poses, self._targets, self.probe, place = poses, targets, probe, ("x_mm", "y_mm", "z_mm")
+        poses.writerow(["frame", "stamp_ns", "state", *place, "qx", "qy", "qz", "qw", *FIGURES, "reason"])
+        targets.writerow(["frame", "stamp_ns", "id", *place, "bound_mm", "name"])
+        probe.writerow(["name", "residual_mm", "used"])
+
+    def write(self, number: int, record: Record, pose: Pose | None) -> None:
+        start, numbers = [number, "" if record.header is None else record.header.stamp_ns], [""] * (7 + len(FIGURES))
+        if pose is not None:
+            T, figures = pose.T_scan_preop, [pose.figures[key] for key in FIGURES]
             quaternion = Rotation.from_matrix(T[:3, :3]).as_quat(canonical=True)
-            numbers = [*_text(T[:3, 3], 3), *_text(quaternion, 7), *_text([record.figures[key] for key in FIGURES], 3)]
-            targets += [[*start, k, *_text(row, 3)] for k, row in enumerate(record.targets)]
-        # Every reason starts with our own words, so no text from the bag can become a spreadsheet's formula.
-        poses.append([*start, record.state, *numbers, record.reason])
-    for name, rows in ((POSES, poses), (TARGETS, targets)):
-        with (folder / name).open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows(rows)
+            numbers = [*_text(T[:3, 3], 3), *_text(quaternion, 7), *_text(figures, 3)]
+            for k, (row, name) in enumerate(zip(record.targets, pose.target_names, strict=True)):
+                self._targets.writerow([*start, k, *_text(row, 3), as_cell(name)])
+        self._poses.writerow([*start, record.state, *numbers, as_cell(record.reason)])
 
 
 def _text(values: np.ndarray | list[float], decimals: int) -> list[str]:

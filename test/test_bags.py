@@ -11,9 +11,11 @@ from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.messages.bags import CLOUD_TYPE, BagReader, BagWriter
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.messages.clouds import cloud_bytes, read_xyz
+from liver_completion_ros.messages.recording import Recording
 
 CLOUDS = np.random.default_rng(0).random((12, 30_000, 3)).astype(np.float32)
 MESSAGES = [cloud_bytes(Header(10**9 * (k + 1), "camera"), cloud) for k, cloud in enumerate(CLOUDS)]
@@ -28,7 +30,9 @@ def write(path, mcap=False, messages=MESSAGES):
 
 def read(path):
     with BagReader(path) as bag:
-        return np.array([read_xyz(cloud)[0] for cloud in bag.messages(bag.cloud_topic())]), bag.is_cut_short
+        return np.array(
+            [read_xyz(cloud)[0] for cloud in bag.messages(Recording(bag, LiveSettings(), None).topic)]
+        ), bag.is_cut_short
 
 
 def assert_is_whole(path):

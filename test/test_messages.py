@@ -11,6 +11,7 @@ from rosbags.typesys import Stores, get_typestore
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.transforms import random_rigid, rigid
+from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.messages import handover, markers, poses
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.messages.clouds import cloud_bytes, read_field, read_xyz
@@ -183,10 +184,11 @@ def test_a_coarse_surface_keeps_the_solid():
 @pytest.mark.parametrize("viewpoint", [np.zeros(3), np.array([10.0, 0, -400])])
 def test_the_handover_keeps_points_viewpoint_and_bundle(viewpoint):
     points, preop = np.random.default_rng(0).uniform(-500, 500, (2, 50, 3))
-    patch = decoded(handover.patch_bytes(HEADER, points, viewpoint, "ours"))
+    patch = decoded(handover.patch_bytes(Frame(HEADER.stamp_ns, points, viewpoint, HEADER.frame_id), "ours"))
     completed = decoded(handover.completion_bytes(HEADER, points, preop, "ours"))
 
-    read = (*handover.read_patch(patch), *handover.read_completion(completed))
+    frame = handover.read_patch(patch)
+    read = (frame.points, frame.viewpoint, *handover.read_completion(completed))
     for got, sent in zip(read, (points, viewpoint, points, preop), strict=True):
         np.testing.assert_allclose(got, sent, atol=1e-3)
     for cloud in patch, completed:

@@ -10,8 +10,10 @@ from liver_completion_ros.io.landmarks import read_landmarks
 from liver_completion_ros.io.meshes import read_mesh
 from liver_completion_ros.io.models import load_anatomy
 from liver_completion_ros.io.scans import open_scan
+from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.messages.bags import BagReader
 from liver_completion_ros.messages.clouds import read_xyz
+from liver_completion_ros.messages.recording import Recording
 
 PLACED = [[-35, 8, 48], [-2, -12, 10], [62, -34, 22]]
 
@@ -92,7 +94,7 @@ def test_rescaled_scans_are_refused_for_their_scale(folder, pipeline, scale):
 def test_bags(folder, name, count):
     before = sorted(folder.rglob("*"))
     with BagReader(folder / name) as bag:
-        sizes = [read_xyz(cloud).size for cloud in bag.messages(bag.cloud_topic())]
+        sizes = [read_xyz(cloud).size for cloud in bag.messages(Recording(bag, LiveSettings(), None).topic)]
     assert len(sizes) == count and min(sizes) > 3000
     assert bag.is_cut_short == (name == "recorder_killed.mcap")
     assert sorted(folder.rglob("*")) == before

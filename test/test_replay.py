@@ -20,6 +20,7 @@ from liver_completion_ros.messages.bags import CLOUD_TYPE, BagReader, BagWriter
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.messages.clouds import cloud_bytes, read_xyz
 from liver_completion_ros.messages.poses import read_transform
+from liver_completion_ros.messages.recording import Recording
 from liver_completion_ros.simulation.scenes import SyntheticScene
 
 START_NS, PERIOD_NS = 1_700_000_000_000_000_000, 200_000_000
@@ -96,7 +97,7 @@ def test_the_bag_holds_the_same_poses_and_markers_that_go_when_the_liver_does(re
     rows = [row for row in table(replayed / "poses.csv") if row["x_mm"]]
     with BagReader(replayed / "poses_bag") as bag:
         for row, message in zip(rows, bag.messages("/tf"), strict=True):
-            (tf,) = message.transforms
+            tf = message.transforms[0]
             assert (Header.of(tf), tf.child_frame_id) == ((int(row["stamp_ns"]), "camera"), "liver_preop")
             T = read_transform(tf.transform.translation, tf.transform.rotation)
             np.testing.assert_allclose(T, pose_of(row), atol=1e-3)
@@ -143,18 +144,18 @@ def test_a_bag_in_mm_gets_no_pose_and_says_why(shots, demo_bundle_path, tmp_path
 def test_a_bag_with_several_cloud_topics_or_none_lists_what_it_has(shots, tmp_path):
     cloud = [shots[0].xyz_m]
     with BagReader(write_bag(tmp_path / "two", {"/left": cloud, "/right": cloud})) as bag:
-        assert bag.cloud_topic("left") == "/left"
+        assert Recording(bag, LiveSettings(), "left").topic == "/left"
         np.testing.assert_array_equal(read_xyz(next(bag.messages("/left"))), cloud[0])
-        for wanted, cause in ((None, "several"), ("/middle", "no PointCloud2 messages on /middle")):
+        for wanted, cause in ((None, "several"), ("/middle", "no PointCloud2 or Image messages on /middle")):
             with pytest.raises(InputError, match=f"{cause}.*/left .*/right"):
-                bag.cloud_topic(wanted)
+                Recording(bag, LiveSettings(), wanted)
     with BagWriter(tmp_path / "none") as writer:
         writer.write("/flag", "std_msgs/msg/Bool", 1, b"\0\1\0\0\1")
     with (
         BagReader(tmp_path / "none") as bag,
         pytest.raises(InputError, match=r"no PointCloud2.*/flag \(1 std_msgs/msg/Bool"),
     ):
-        bag.cloud_topic()
+        Recording(bag, LiveSettings(), None)
 
 
 @pytest.mark.parametrize("shown", [{"drape_mm": 10.0}, {"liver": False}])

@@ -34,7 +34,7 @@ ACCEPTED = Verdict(Reason.OK, leads={Reason.ANOTHER_LIVER: 20.0, Reason.COVERED:
 
 @pytest.fixture(autouse=True)
 def gullible_search(monkeypatch):
-    def accept(registrar, segments, completion):
+    def accept(registrar, segments, completion, targets, probe):
         T, verdict = registrar.claim
         count, points = registrar.prior.modes.shape[2], segments.points
         covariance = np.diag([0, 0, 0, *VARIANCES, *[0] * count])

@@ -24,7 +24,8 @@ def evaluate(
             help="A simulated row. Patches: paper, harder, other, each also with -dense; not-liver, reshaped, draped."
             " Whole frames, each also with -stream: structured-light, stereo, poor-stereo, mirrored, rescaled,"
             " slightly-rescaled, covered, fat, other-livers. Streams: breathing, morph, lift, dent, pull, release;"
-            " sweep and close-up, each also with -hand-held; other-livers-sweep. All but the streams, unless scans are given."
+            " sweep and close-up, each also with -hand-held; other-livers-sweep. With a probe: inner-landmarks, stylus,"
+            " ultrasound. The default is every patch and whole frame, unless scans are given."
         ),
     ] = None,
     cases: Annotated[int | None, typer.Option(min=1, help="Cases in a row: 60 simulated or 20 measured.")] = None,

@@ -5,19 +5,23 @@ from typing import Annotated
 
 import typer
 
-from liver_completion_ros.cli.prepare import AllowUnvalidated, Device
+from liver_completion_ros.cli.inspect import LandmarksFile
+from liver_completion_ros.cli.prepare import AllowUnvalidated, Device, IgnoreWarnings
 from liver_completion_ros.errors import Refused
 
 
 def replay(
     bundle: Annotated[Path, typer.Argument(help="The patient's bundle.")],
     bag: Annotated[Path, typer.Argument(help="A bag's folder, or one .db3, .mcap or .bag file.")],
-    out: Annotated[Path, typer.Option(help="The folder for poses.csv, targets.csv, report.html and poses_bag.")],
-    topic: Annotated[str | None, typer.Option(help="The PointCloud2 topic, if the bag has several.")] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the tables, report.html and poses_bag.")],
+    topic: Annotated[str | None, typer.Option(help="The clouds or depth images, if the bag has several.")] = None,
+    mask: Annotated[str | None, typer.Option(metavar="TOPIC", help="Images that mark the pixels to keep.")] = None,
+    landmarks: LandmarksFile = None,
     assignments: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="A cropping or tracking parameter, as the nodes name it."),
+        typer.Option("--set", metavar="NAME=VALUE", help="A parameter as the nodes name it, such as fixed_frame."),
     ] = None,
+    ignore_warnings: IgnoreWarnings = False,
     device: Device = "auto",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the results of an earlier replay.")] = False,
     allow_unvalidated: AllowUnvalidated = False,
@@ -26,8 +30,10 @@ def replay(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
+    from liver_completion_ros.api import checked_landmarks
     from liver_completion_ros.live.settings import parse_settings
     from liver_completion_ros.messages.bags import BagReader
+    from liver_completion_ros.messages.recording import Recording
     from liver_completion_ros.patient.bundle import load_bundle
     from liver_completion_ros.pipeline import Pipeline
     from liver_completion_ros.registration.settings import RegistrationOptions
@@ -35,19 +41,26 @@ def replay(
 
     settings = parse_settings(assignments or [])
     patient = load_bundle(bundle)
+    targets = checked_landmarks(landmarks, patient, ignore_warnings)
     with BagReader(bag) as reader:
-        topic = reader.cloud_topic(topic)
+        recording = Recording(reader, settings, topic, mask)
         check_destination(out, bag, overwrite)
         pipeline = Pipeline(patient, RegistrationOptions(allow_unvalidated=allow_unvalidated), device)
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as progress:
-            task = progress.add_task("searching", total=reader.topics[topic][1])
-            records = replay_bag(
-                pipeline, reader, topic, out, settings, lambda r: progress.update(task, advance=1, description=r.state)
+            task = progress.add_task("searching", total=len(recording))
+            summary = replay_bag(
+                pipeline,
+                recording,
+                out,
+                settings,
+                targets,
+                lambda r: progress.update(task, advance=1, description=r.state),
             )
     if reader.is_cut_short:
         typer.echo("note: the recording was cut short, and is replayed as far as it goes", err=True)
-    posed = sum(record.T_scan_preop is not None for record in records)
-    typer.echo(f"{posed} of {len(records)} clouds got a pose. Report: {out / REPORT}")
-    if not posed:
-        typer.echo(f"The last cloud: {records[-1].reason}" if records else "The topic holds no message.")
+    for note in summary.notes:
+        typer.echo(f"note: a point was not taken: {note}", err=True)
+    typer.echo(f"{summary.posed} of {summary.clouds} clouds got a pose. Report: {out / REPORT}")
+    if not summary.posed:
+        typer.echo(f"The last cloud: {summary.last_reason}" if summary.clouds else "The topic holds no message.")
         raise Refused

@@ -67,7 +67,9 @@ def score(trial: Trial, methods: dict[str, Method], complete: Callable[..., Comp
     if truth is None:
         return Scored(trial.visible_share, outcomes)
     best_rigid = apply(fit_rigid(truth.targets_preop, truth.targets), truth.targets_preop)
-    depths_mm = KDTree(condense(trial.points, 500)).query(truth.targets)[0]  # less the stray points
+    depths_mm = KDTree(
+        condense(trial.points if len(trial.points) or not trial.probe else trial.probe.points, 500)
+    ).query(truth.targets)[0]  # less the stray points
     shape = None
     if complete is not None and truth.surface is not None:
         completed = complete(trial.points).mesh or Surface(np.empty((0, 3)), np.empty((0, 3), int))

@@ -58,7 +58,7 @@ def our_method(pipeline: Pipeline) -> Method:
         if trial.stream is not None:
             return _play(pipeline, trial)
         started, truth = perf_counter(), trial.truth
-        result = pipeline.register(trial.points, trial.viewpoint, truth.targets_preop if truth else None)
+        result = pipeline.register(trial.points, trial.viewpoint, truth.targets_preop if truth else None, trial.probe)
         outcome = Outcome(result.verdict, perf_counter() - started)
         if truth is None or result.unchecked is None:
             return outcome

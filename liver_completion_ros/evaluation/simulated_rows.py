@@ -8,6 +8,8 @@ from itertools import islice
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.evaluation import probe_rows
+from liver_completion_ros.evaluation.probe_rows import PROBE_ROWS
 from liver_completion_ros.evaluation.tetrahedra import TetrahedralLiver, TetrahedralWarp
 from liver_completion_ros.evaluation.trials import Row, Trial, Truth
 from liver_completion_ros.geometry.warp import Warp
@@ -17,6 +19,7 @@ from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.cameras import CAMERAS
 from liver_completion_ros.simulation.cases import FRAME_PERIOD_S, frame_cases, patch_case
 from liver_completion_ros.simulation.deformations import HARDER_LOADS, PAPER_LOADS, deform, random_stream
+from liver_completion_ros.simulation.motions import Motion
 from liver_completion_ros.simulation.negatives import OBJECTS, covered, object_view, reshaping
 from liver_completion_ros.simulation.streams import (
     MOTIONS,
@@ -71,6 +74,8 @@ class SimulatedRows:
             draw = partial(self._frame if kind == name else self._stream, kind)
             form = "whole frames" if kind == name else f"streams of {self._stream_s:g} s"
             return Row(name, f"simulated: {form}; {_FRAMES[kind]}", draw, cases, is_segmented=False)
+        if name in PROBE_ROWS:
+            return Row(name, f"simulated: {PROBE_ROWS[name]}", partial(self._probed, name), cases, is_segmented=False)
         if name == OTHER_SWEEPS:
             return Row(
                 name, "simulated: sweeps over other people's livers", self._other_sweeps, cases, is_segmented=False
@@ -80,7 +85,7 @@ class SimulatedRows:
                 name, f"simulated: {_PROCEDURES[name]}", partial(self._procedure, name), cases, is_segmented=False
             )
         if name not in ROW_NAMES:
-            names = ", ".join([*ROW_NAMES, *_PROCEDURES, OTHER_SWEEPS])
+            names = ", ".join([*ROW_NAMES, *_PROCEDURES, OTHER_SWEEPS, *PROBE_ROWS])
             raise InputError(f"row {name!r}: choose among {names}; whole frames also with {STREAM}")
         if name in _PATCHES:
             return Row(name, f"simulated: {_PATCHES[name]}", partial(self._negative, name), cases)
@@ -95,6 +100,28 @@ class SimulatedRows:
     def _patch(self, source: str, dense: bool, index: int, rng: np.random.Generator) -> Trial:
         move = self._warp(source, index).move
         return self._trial(patch_case(self._body.surface, self._body.anterior, move, dense, rng))
+
+    def _probed(self, kind: str, index: int, rng: np.random.Generator) -> Trial:
+        """The shapes come from each simulator and kind of load in turn."""
+        source, anatomy, liver = list(_SOURCES)[index % 3], self._bundle.anatomy, self._body.surface
+        move = self._warp(source, index // 3).move
+        if kind == "inner-landmarks":
+            inside = self._bundle.field.interior(500)
+            trial = self._patch(source, False, index // 3, rng)
+            return probe_rows.inner_landmarks(
+                trial, anatomy, inside[self._bundle.field(inside) < -5], move, index % 4 == 3, rng
+            )
+        if kind == "stylus":
+            return probe_rows.stylus(self.truth(source, index // 3), anatomy, liver, move, rng)
+        moment = next(whole_view(liver, anatomy.anterior, Motion(lambda _: move, 1.0), rng))
+        assert moment.move is not None
+        points, truth = (
+            1000.0 * moment.xyz_m[np.isfinite(moment.xyz_m[..., 0])],
+            Truth(self._targets, moment.move(self._targets)),
+        )
+        return probe_rows.ultrasound(
+            Trial(points, np.zeros(3), 0.0, truth), anatomy, self._bundle.field, moment.move, rng
+        )
 
     def _negative(self, row: str, index: int, rng: np.random.Generator) -> Trial:
         liver, anterior = self._body.surface, self._body.anterior

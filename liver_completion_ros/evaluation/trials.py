@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import apply, fit_rigid, random_rigid
+from liver_completion_ros.geometry.transforms import Move, apply, fit_rigid, random_rigid
+from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.simulation.streams import Moment
 
 
@@ -28,6 +30,7 @@ class Trial:
     visible_share: float
     truth: Truth | None  # None: this is no liver
     stream: Callable[[], Iterator[Moment]] | None = None  # if it is the first frame of one
+    probe: Probe | None = None
 
     @classmethod
     def of_stream(
@@ -39,7 +42,7 @@ class Trial:
         points = points if first.T_fixed_camera is None else apply(first.T_fixed_camera, points)
 
         def moments() -> Iterator[Moment]:
-            return (each._replace(move=each.move and (lambda _, move=each.move: move(targets))) for each in stream())
+            return (each._replace(move=each.move and partial(_moved, each.move, targets)) for each in stream())
 
         return cls(points, None, 0.0, first.move and Truth(targets_preop, first.move(targets)), moments)
 
@@ -49,8 +52,13 @@ class Trial:
         T, truth = random_rigid(rng), self.truth
         if truth is not None:
             truth = Truth(truth.targets_preop, apply(T, truth.targets), truth.surface and truth.surface.transformed(T))
+        probe = self.probe and replace(self.probe, points=apply(T, self.probe.points))
         viewpoint = None if self.viewpoint is None else apply(T, self.viewpoint)
-        return replace(self, points=apply(T, self.points), viewpoint=viewpoint, truth=truth)
+        return replace(self, points=apply(T, self.points), viewpoint=viewpoint, truth=truth, probe=probe)
+
+
+def _moved(move: Move, targets: np.ndarray, _: np.ndarray) -> np.ndarray:
+    return move(targets)
 
 
 @dataclass(frozen=True)

@@ -67,15 +67,15 @@ def _jitter(count: int) -> np.ndarray:
     return np.random.default_rng(0).random(count)
 
 
-def remove_outliers(points: np.ndarray, viewpoint: np.ndarray, neighbours: int) -> np.ndarray:
-    """Drop points with few neighbours. The radius follows the cloud's own spacing, and like that grows with range."""
+def not_stray(points: np.ndarray, viewpoint: np.ndarray, neighbours: int) -> np.ndarray:
+    """Which points have enough neighbours. The radius follows the cloud's spacing, and grows with range."""
     if neighbours == 0 or len(points) <= SPACING_PROBES:
-        return points
+        return np.ones(len(points), bool)
     probes = thin(points, SPACING_PROBES)
     spacing = float(np.median(_neighbour_distances(np.ascontiguousarray(points.T), probes)))
     radius = max(OUTLIER_RADIUS_IN_SPACINGS * spacing, MIN_OUTLIER_RADIUS_MM)
     usual_range = max(float(np.median(np.linalg.norm(probes - viewpoint, axis=1))), radius)
-    return points[_has_neighbours(points, viewpoint, radius, usual_range, neighbours)]
+    return _has_neighbours(points, viewpoint, radius, usual_range, neighbours)
 
 
 @compiled

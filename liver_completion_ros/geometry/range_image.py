@@ -85,7 +85,7 @@ class RangeImage:
 
     @cached_property
     def coarseness(self) -> np.ndarray:
-        """Each cell's error, which grows with the range squared, as a multiple of that of the near quarter of the view."""
+        """Each cell's error, which grows with the range squared, over that of the view's near quarter."""
         return np.maximum(self.ranges / np.quantile(self.ranges[self.counts > 0], 0.25), 1) ** 2
 
     @cached_property

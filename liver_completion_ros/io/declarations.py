@@ -49,6 +49,10 @@ class Declarations:
         return next(iter(self._units), None)
 
     @property
+    def has_frame(self) -> bool:
+        return self._default_frame == "RAS" or bool(self._frames)
+
+    @property
     def is_ras(self) -> bool:
         if len(self._frames) > 1:
             raise InputError(f"{self.path}: declares both LPS and RAS; keep one")

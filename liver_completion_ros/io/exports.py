@@ -84,11 +84,15 @@ def _markups(landmarks: Landmarks, bounds_mm: np.ndarray) -> bytes:
     return json.dumps({"@schema": _MARKUPS_SCHEMA, "markups": [markup | {"controlPoints": points}]}, indent=1).encode()
 
 
+def as_cell(text: str) -> str:
+    """So that a spreadsheet does not run it as a formula."""
+    return "'" + text if re.match(r"\s*[-=+@]", text) else text
+
+
 def _csv(landmarks: Landmarks, bounds_mm: np.ndarray) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(["label", "l", "p", "s", "error_bound_mm"])  # as Slicer heads a table of points in LPS
     for name, point, bound in zip(landmarks.names, landmarks.points, bounds_mm, strict=True):
-        as_text = "'" + name if re.match(r"\s*[-=+@]", name) else name  # A spreadsheet would run it as a formula.
-        writer.writerow([as_text, *(f"{value:.3f}" for value in (*point, bound))])
+        writer.writerow([as_cell(name), *(f"{value:.3f}" for value in (*point, bound))])
     return text.getvalue().encode()

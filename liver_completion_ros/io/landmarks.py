@@ -20,8 +20,10 @@ def read_landmarks(path: Path | str) -> Landmarks:
     return read_landmarks_noting(Path(path))[0]
 
 
-def read_landmarks_noting(path: Path, model_in_metres: bool = False) -> tuple[Landmarks, list[str]]:
-    """The landmarks, and what was done to them."""
+def read_landmarks_noting(
+    path: Path, model_in_metres: bool = False, like: np.ndarray | None = None
+) -> tuple[Landmarks, list[str]]:
+    """The landmarks, and what was done to them. What a table does not declare is `like` a scan's scale."""
     mm_per_unit: float | None
     notes: list[str] = []
     if path.suffix.lower() == ".json":
@@ -35,6 +37,9 @@ def read_landmarks_noting(path: Path, model_in_metres: bool = False) -> tuple[La
         table = read_point_list(path, of_landmarks=True)
         points, mm_per_unit = table.points * (RAS_TO_LPS if table.declared.is_ras else 1), table.declared.mm_per_unit
         names, notes = table.names, table.notes
+        if like is not None:
+            points = points * (np.sign(like) if not table.declared.has_frame else 1)
+            mm_per_unit = mm_per_unit or (None if like[2] == 1 else like[2])
 
     check_limit(path, len(points), "landmarks")
     if not len(points):

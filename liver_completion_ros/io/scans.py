@@ -27,13 +27,18 @@ class Scan:
     colours: np.ndarray | None = None  # (n, 3) uint8, if the file has them
 
 
+def no_scan(units: str | None) -> Scan:
+    if units not in (None, "mm", "m"):
+        raise InputError(f"the units of a scan are mm or m, not {units!r}")
+    return Scan(np.empty((0, 3)), np.full(3, 1000.0 if units == "m" else 1.0), None, [])
+
+
 def open_scan(path: Path | str, units: str | None = None) -> Scan:
     """A cloud's valid points, or points that cover a mesh evenly. A file marked as RAS is turned to LPS.
 
     With no `units` the file is in mm, unless its header says otherwise or it is too small to be a scan in mm.
     """
-    if units not in (None, "mm", "m"):
-        raise InputError(f"the units of a scan are mm or m, not {units!r}")
+    given_mm_per_unit = float(no_scan(units).scale[2])
     surface, was_ras, _, declared_mm_per_unit, viewpoint, colours = _read(Path(path))
     colours = _as_bytes(colours, len(surface.vertices))
     finite, zero = np.isfinite(surface.vertices).T, (surface.vertices == 0).T
@@ -43,7 +48,7 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     points = surface.vertices if valid.all() else surface.vertices.compress(valid, axis=0)
 
     notes = ["turned from RAS to LPS"] if was_ras else []
-    mm_per_unit = {"mm": 1.0, "m": 1000.0}[units] if units else declared_mm_per_unit or 1.0
+    mm_per_unit = given_mm_per_unit if units else declared_mm_per_unit or 1.0
     if declared_mm_per_unit not in (None, mm_per_unit):
         raise InputError(f"{path}: its header gives another unit than {units}")
     if not units and not declared_mm_per_unit and 0 < _width(points) < SMALLEST_SCAN_MM:

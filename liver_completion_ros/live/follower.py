@@ -4,20 +4,27 @@ It reads no clock and starts no thread, so the same calls give the same poses in
 """
 
 from collections import deque
-from dataclasses import dataclass, replace
-from enum import Enum
+from dataclasses import replace
 
 import numpy as np
 
+from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
+from liver_completion_ros.live.attached import AttachedProbe
+from liver_completion_ros.live.blend import Pose
 from liver_completion_ros.live.frame_ids import FrameIds
 from liver_completion_ros.live.frames import Frame, Tick, tick
 from liver_completion_ros.live.search import Search
 from liver_completion_ros.live.settings import TrackingSettings
+from liver_completion_ros.live.status import State, Status
 from liver_completion_ros.live.surface_map import Survey
 from liver_completion_ros.live.tally import Tally
-from liver_completion_ros.live.tracker import Pose, Tracker
+from liver_completion_ros.live.targets import with_target
+from liver_completion_ros.live.tracker import Tracker
+from liver_completion_ros.patient.anatomy import Landmarks
+from liver_completion_ros.patient.probe import Probe
+from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.registrar import Registrar, Registration
 from liver_completion_ros.registration.verdict import Reason, Verdict
 
@@ -26,34 +33,20 @@ LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
 
 
-class State(str, Enum):
-    SEARCHING = "searching"
-    TRACKING = "tracking"
-    LOST = "lost"
-
-    __str__ = str.__str__
-
-
-@dataclass(frozen=True)
-class Status:
-    state: State
-    reason: str
-    stamp_ns: int  # of the newest cloud; 0 before the first
-    frozen: bool
-    figures: dict[str, float]  # of the newest pose, while tracking
-    code: Reason
+_WANTS_MORE = Reason.TOO_SMALL, Reason.AMBIGUOUS, Reason.NOT_A_LIVER, Reason.ANOTHER_LIVER, Reason.WIDE_BOUND
 
 
 class Follower:
     """Not thread-safe: only `Search.run` may be called beside it. `now_s` is any clock that never goes back."""
 
-    def __init__(self, registrar: Registrar, settings: TrackingSettings) -> None:
-        self.registrar, self.settings = registrar, settings
+    def __init__(self, registrar: Registrar, settings: TrackingSettings, targets: Landmarks | None = None) -> None:
+        """The `targets` are the bundle's landmarks by default."""
+        self.registrar, self.settings, self.targets = registrar, settings, targets or registrar.bundle.anatomy.landmarks
         self.frame_ids = FrameIds()
         self.reset()
 
     def reset(self) -> None:
-        """Forget the pose, the frames and any search that is under way."""
+        """Forget the pose, the frames, the probe points and any search that is under way."""
         self._ticks: deque[Tick] = deque(maxlen=KEPT_FRAMES)
         self._arrivals_s: deque[float] = deque(maxlen=6)
         self._offered: tuple[int, Completion, Survey | None] | None = None
@@ -67,6 +60,9 @@ class Follower:
         self._tally, self._has_tracked = Tally(self.registrar.settings), False
         self._thawed = ""  # why a freeze ended that nobody released; said until the next request
         self._silent = self._replace = False
+        self._fits: deque[tuple[int, Estimate]] = deque(maxlen=KEPT_FRAMES)  # the tracker's, by their stamps
+        self.last_search: Search | None = None
+        self.probe = AttachedProbe(self.registrar.settings.probing)
 
     def step(self, frame: Frame, now_s: float) -> Pose | None:
         """The liver's pose in this frame, if it can be trusted."""
@@ -106,15 +102,16 @@ class Follower:
         own = min(reversed(self._ticks), key=lambda each: abs(each.frame.stamp_ns - stamp_ns))
         later = deque((each for each in self._ticks if each.time_s > own.time_s), KEPT_FRAMES)
         self._searched_s = self._arrivals_s[-1]
-        self._search = Search(self.registrar, self.settings, own, survey, completion, later)
+        probe = self.probe.at(None if self._tracker is None or self._doubt else self._fit_at(stamp_ns))
+        self._search = Search(self.registrar, self.settings, own, survey, completion, later, self.targets, probe)
         return self._search
 
     def finish(self, search: Search, now_s: float) -> Pose | None:
         """Take in a search that has run. Returns a pose for the newest frame if that has had none and now can."""
         if search is not self._search or search.found is None or now_s - self._arrivals_s[-1] > OLDEST_CLOUD_S:
             return None
-        had_pose, self._search = self._frozen is not None or not self._doubt, None
-        self._weigh(search.found)
+        had_pose, self._search, self.last_search = self._frozen is not None or not self._doubt, None, search
+        self._weigh(search.found, search.survey is not None)
         if search.tracker is not None and not self._refusal:
             self._consider(search.tracker, search)
         if had_pose or self._doubt:
@@ -139,6 +136,23 @@ class Follower:
         """Let the next accepted search replace the pose, whatever is remembered."""
         self._replace, self._search = True, None
 
+    def add_target(self, name: str, point: np.ndarray, stamp_ns: int | None = None) -> None:
+        """A pre-operative point; or, with a stamp, one in the clouds' frame at that time."""
+        if stamp_ns is not None:
+            if (pose := self.pose()) is None:
+                raise InputError("a target cannot be pointed at while there is no pose")
+            fitted, now = self._fit_at(stamp_ns), self._fits[-1][1]
+            point = pose.estimate.origins(point[None] if self._frozen else now.move(fitted.origins(point[None])))[0]
+        self.targets = with_target(self.targets, name, point, self.registrar.bundle)
+        if self._tracker:
+            self._tracker.blend.aim_at(self.targets)
+
+    def add_probe(self, probe: Probe, stamp_ns: int) -> None:
+        """Points in the clouds' frame at that time. They count from the next frame."""
+        if self._has_tracked and (self._tracker is None or not self._tracker.is_following):
+            raise InputError("a probe point cannot be attached to the liver while that is lost")
+        self.probe.add(probe, self._fit_at(stamp_ns) if self._has_tracked else None)
+
     @property
     def wants_completion(self) -> bool:
         """Whether a completion of the newest frame would be searched."""
@@ -157,10 +171,12 @@ class Follower:
 
     def _plain_status(self) -> Status:
         stamp_ns, frozen = self._stamp_ns, self._frozen is not None
-        doubt = self._doubt
+        doubt, search = self._doubt, self.last_search
         if doubt and self._refusal:
-            code = doubt.code if doubt.code is Reason.NO_DATA else self._refusal.code
-            doubt = Verdict(code, f"{doubt.reason}; the last search was refused: {self._refusal.reason}")
+            is_own = doubt.code in (Reason.NO_DATA, Reason.WIDE_BOUND, Reason.PROBE)
+            more = f"; {search.guidance}" if search and search.guidance and self._refusal.code in _WANTS_MORE else ""
+            reason = f"{doubt.reason}; the last search was refused: {self._refusal.reason}{more}"
+            doubt = Verdict(doubt.code if is_own else self._refusal.code, reason)
         if self._silent:
             doubt = Verdict(Reason.NO_DATA, "no clouds are arriving" + (f"; {doubt.reason}" if doubt else ""))
         if frozen and not self._silent:
@@ -169,9 +185,13 @@ class Follower:
             return Status(State.TRACKING, reason, stamp_ns, True, {}, Reason.FROZEN)
         if doubt:
             state = State.LOST if self._has_tracked else State.SEARCHING
-            return Status(state, doubt.reason, stamp_ns, frozen, {}, doubt.code)
+            return Status(
+                state, doubt.reason, stamp_ns, frozen, {"seen_share": search.seen_share} if search else {}, doubt.code
+            )
         assert self._tracker is not None
-        return Status(State.TRACKING, "following the liver", stamp_ns, False, self._tracker.pose.figures, Reason.OK)
+        left_out = ", ".join(dict.fromkeys(name for name, _, is_used in self.probe.rows if is_used is False))
+        reason = "following the liver" + (f"; probe points are left out: {left_out}" if left_out else "")
+        return Status(State.TRACKING, reason, stamp_ns, False, self._tracker.pose.figures, Reason.OK)
 
     def pose(self) -> Pose | None:
         """For the newest frame."""
@@ -183,18 +203,26 @@ class Follower:
         return self._ticks[-1].frame.stamp_ns if self._ticks else 0
 
     def _follow(self, tracker: Tracker) -> None:
-        was_tracking, self._doubt = not self._doubt, tracker.follow(self._ticks[-1], self.settings)
+        if self.probe.is_new:
+            self.probe.apply(tracker)
+            tracker.blend.start_from(tracker.pose.estimate, tracker.fitted)
+        was_tracking, self._doubt = not self._doubt, tracker.follow(self._ticks[-1], self.settings) or self.probe.doubt
+        if tracker.is_following:
+            self._fits.append((self._stamp_ns, tracker.fitted))
         if self._doubt and was_tracking:  # what earlier searches and completions said was about another scene
             self._refusal = self._offered = self._dissent = None
 
-    def _weigh(self, found: Registration) -> None:
+    def _fit_at(self, stamp_ns: int) -> Estimate:
+        """No stamp stands for now."""
+        return min(reversed(self._fits), key=lambda each: abs(each[0] - stamp_ns) * bool(stamp_ns))[1]
+
+    def _weigh(self, found: Registration, is_of_the_map: bool) -> None:
         """Adds a search to what the earlier ones said, and drops a pose that they keep refusing."""
         verdict, is_accepted, tracked = found.verdict, found.accepted, None if self._doubt else self._tracker
         share = found.evidence.visible_share if found.evidence else None
         # A view that has shrunk since the registration cannot speak against it.
-        has_shrunk = (
-            tracked and min(tracked.pose.figures["visible_share"], (share or 1) / tracked.searched_share) <= 0.8
-        )
+        in_view = 1.0 if is_of_the_map or not tracked else tracked.pose.figures["visible_share"]
+        has_shrunk = tracked and min(in_view, (share or 1) / tracked.searched_share) <= 0.8
         if is_accepted or not (verdict.code in (Reason.WIDE_BOUND, Reason.TOO_SMALL) or has_shrunk):
             self._tally.add(verdict, share or 0.0)
         self._tally.weigh_suspicion(verdict, bool(self._tracker and self._tracker.may_be_covered))
@@ -207,28 +235,32 @@ class Follower:
     def _consider(self, found: Tracker, search: Search) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
         known = None if self._replace else self._tracker
-        may_be_covered = known and known.may_be_covered and known.agrees_with(found, 2)
-        if search.later and (doubt := found.follow(self._ticks[-1], self.settings)):
+        found.blend.aim_at(self.targets)
+        if doubt := found.follow(self._ticks[-1], self.settings) if search.later else found.refresh():
             self._refusal = Verdict(doubt.code, f"the scene changed during the search: {doubt.reason}")
-        elif may_be_covered and not self._tally.rules_out_cover:
+        elif known and known.may_be_covered and known.agrees_with(found, 2) and not self._tally.rules_out_cover:
             self._refusal = Verdict(Reason.COVERED, "the surface has risen; if nothing covers it, call liver/register")
         elif known is None or self._doubt:
             self._adopt(found, None)
         elif known.agrees_with(found):
             self._dissent = None
             if known.is_bettered_by(found):
-                found.take_over_from(known)
                 self._adopt(found, None)
+                found.take_over_from(known)
         else:
             # Over thousands of searches some are wrong. It takes two in a row that agree with each other.
-            earlier, self._dissent = self._dissent, apply(invert(known.pose.T_scan_preop), found.pose.probes)
-            apart_mm = mean_distance(known.pose.probes, found.pose.probes)
+            earlier, self._dissent = self._dissent, apply(invert(known.pose.T_scan_preop), found.placements())
+            apart_mm = mean_distance(known.placements(), found.placements())
             if earlier is not None and mean_distance(earlier, self._dissent) < apart_mm / 2:
                 self._adopt(found, Verdict(Reason.MOVED, f"two searches found the liver {apart_mm:.0f} mm away"))
 
     def _adopt(self, found: Tracker, doubt: Verdict | None) -> None:
         """A `doubt` takes the state through `lost` until the next frame, so that no jump is silent."""
-        self._tracker, self._dissent, self._doubt, self._replace, self._has_tracked = found, None, doubt, False, True
+        old = self._tracker
+        self.probe.hand_over(old if old and old.is_following else None, found)
+        self._fits = deque([(self._stamp_ns, found.fitted)], KEPT_FRAMES)
+        self._tracker, self._doubt = found, found.refresh() or doubt or self.probe.doubt
+        self._dissent, self._replace, self._has_tracked = None, False, True
 
     def _check_is_due(self) -> bool:
         urgent = self._refusal or self._dissent is not None or (self._tracker and self._tracker.is_stale)

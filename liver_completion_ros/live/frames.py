@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.geometry.cropping import remove_outliers, select_pixels, thin
+from liver_completion_ros.geometry.cropping import not_stray, select_pixels, thin
 from liver_completion_ros.geometry.transforms import apply, rigid
 from liver_completion_ros.live.settings import CropSettings
 from liver_completion_ros.segmentation.candidates import Segments
@@ -25,6 +25,7 @@ class Crop:
     viewpoint: np.ndarray
     problem: str  # why no point is left, or ""
     valid: int  # how many points the camera measured
+    pixels: tuple[np.ndarray, np.ndarray]  # each point's row and column
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Frame:
     points: np.ndarray
     viewpoint: np.ndarray
     frame_id: str = ""
+    colours: np.ndarray | None = None  # (n, 3) bytes, which are only drawn
 
     @cached_property
     def segments(self) -> Segments:
@@ -71,9 +73,9 @@ def crop_frame(
     rows, columns = np.divmod(thin(pixels, settings.max_points), max(image.shape[1], 1))
     viewpoint = apply(T, 1000 * viewpoint_m)
     points = apply(T, 1000 * image[rows, columns].astype(float))
-    points = remove_outliers(points, viewpoint, settings.outlier_neighbours)
+    points = points[kept := not_stray(points, viewpoint, settings.outlier_neighbours)]
     problem = "" if len(points) else _why_empty(image, valid, in_range, in_box, len(pixels))
-    return Crop(points, viewpoint, problem, valid)
+    return Crop(points, viewpoint, problem, valid, (rows[kept], columns[kept]))
 
 
 def warm_up() -> None:

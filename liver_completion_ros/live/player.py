@@ -2,27 +2,29 @@
 
 import numpy as np
 
+from liver_completion_ros.live.blend import Pose
 from liver_completion_ros.live.follower import Follower
 from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.live.surface_map import SurfaceMap
-from liver_completion_ros.live.tracker import Pose
+from liver_completion_ros.patient.anatomy import Landmarks
 from liver_completion_ros.pipeline import Pipeline, propose
 
 
 class Player:
     """Time stands still while it searches, so a search's pose belongs to the frame that was searched."""
 
-    def __init__(self, pipeline: Pipeline, settings: LiveSettings) -> None:
-        self.follower = Follower(pipeline.registrar, settings.tracking)
+    def __init__(self, pipeline: Pipeline, settings: LiveSettings, targets: Landmarks | None = None) -> None:
+        self.follower = Follower(pipeline.registrar, settings.tracking, targets)
         self._crop = settings.crop
         self._completer, self._period_s = pipeline.completer, settings.proposal.completion_period_s
         self.map, self._completed_s = SurfaceMap(pipeline.registrar.settings.mapping), -np.inf
 
     def play(self, frame: Frame, now_s: float) -> Pose | None:
-        self.follower.step(frame, now_s)
+        had_pose, pose = self.follower.pose() is not None, self.follower.step(frame, now_s)
         self.map.add(frame)
-        self.search(frame, now_s)
+        if pose or not had_pose:  # A loss shows for a frame at least, so that no jump is silent.
+            self.search(frame, now_s)
         return self.follower.pose()
 
     def play_cloud(

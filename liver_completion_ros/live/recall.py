@@ -43,9 +43,10 @@ class Recall(NamedTuple):
     def plus(self, other: "Recall", weight: float = 1.0) -> "Recall":
         return Recall(self.information + weight * other.information, self.slope + weight * other.slope)
 
-    def anchor(self, T_preop_scan: np.ndarray, coefficients: np.ndarray) -> Anchor:
-        """Given the fit that it is a step from."""
-        return Anchor(T_preop_scan, self.information, self.slope - self.information[:, 6:] @ coefficients)
+    def anchor(self, T_preop_scan: np.ndarray, coefficients: np.ndarray, damper: np.ndarray) -> Anchor:
+        """Given the fit that it is a step from. The `damper` is a further precision on that fit's pose."""
+        precision = self.information + np.diag(np.pad(damper, (0, len(coefficients))))
+        return Anchor(T_preop_scan, precision, self.slope - self.information[:, 6:] @ coefficients)
 
 
 def marginal(hessian: np.ndarray, slope: np.ndarray, precision: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

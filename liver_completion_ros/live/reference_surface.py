@@ -5,20 +5,18 @@ Here each frame is read at the same sites, less each site's first residual. What
 since the registration, and errors cannot add up from frame to frame.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from liver_completion_ros.geometry.clouds import spread_evenly
 from liver_completion_ros.geometry.compiled import f32, kernel
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.range_image import polar
 from liver_completion_ros.geometry.transforms import apply, frame_along, invert, unit
 from liver_completion_ros.registration.correspondences import Model, match
-from liver_completion_ros.registration.dents import Dent, pressed
+from liver_completion_ros.registration.dents import Dent, pressed, undented
 from liver_completion_ros.registration.estimator import Hypothesis
 from liver_completion_ros.registration.settings import Tracking
 
@@ -33,7 +31,7 @@ class Liver(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class Reading:
     """What a cloud shows along each site's ray."""
 
     seen: np.ndarray  # the sites that it ends on
@@ -50,6 +48,11 @@ class Sight:
     def off_mm(self) -> float:
         return float(np.linalg.norm(self.heights_mm) / np.sqrt(max(len(self.seen), 1)))
 
+    def less_rigid_motion(self) -> np.ndarray:
+        """The heights that no small turn and shift explains."""
+        rows = np.hstack([np.cross(self.points - self.points.mean(axis=0), self.normals), self.normals])
+        return self.heights_mm - rows @ np.linalg.lstsq(rows, self.heights_mm, 1e-3)[0]
+
     @property
     def unhidden_share(self) -> float:
         return len(self.seen) / max(len(self.seen) + self.hidden + self.through, 1)
@@ -62,69 +65,68 @@ class Sight:
 class ReferenceSurface:
     """Its sites are spread over the whole liver. One is known from when it is first seen."""
 
-    def __init__(self, model: Model, own: Tracking, modes: int) -> None:
-        self._model, self._own, hubs = model, own, spread_evenly(model.vertices, own.sites)
-        self._hubs = hubs
-        self.at_rest, self._normals = model.vertices[hubs], model.normals[hubs]
-        self.modes, self._turns = (
-            each[hubs, :, :modes].reshape(-1, modes) for each in (model.vertex_modes, model.normal_modes)
-        )
+    def __init__(self, model: Model, sites: np.ndarray, own: Tracking, modes: int) -> None:
+        """`sites` are vertices of the model."""
+        self._model, self._own, self._vertices = model, own, sites
+        self.at_rest, self._normals = model.vertices[sites], model.normals[sites]
+        self._modes = model.vertex_modes[sites, :, :modes].reshape(-1, modes)
+        self._turns = model.normal_modes[sites, :, :modes].reshape(-1, modes)
         gaps_mm, self._neighbours = KDTree(self.at_rest).query(self.at_rest, range(2, _NEIGHBOURS + 2))
         self._radius_mm = float(np.median(gaps_mm[:, 0]))
-        self.known, (self.offsets_mm, self.variances) = np.zeros(len(hubs), bool), np.zeros((2, len(hubs)))
+        self.known, (self.offsets_mm, self.variances) = np.zeros(len(sites), bool), np.zeros((2, len(sites)))
 
-    def start(self, liver: Liver, on_liver: np.ndarray, cloud: np.ndarray, viewpoint: np.ndarray | None) -> Sight:
+    def start(self, liver: Liver, on_liver: np.ndarray, cloud: np.ndarray, viewpoint: np.ndarray | None) -> Reading:
         """From the registered `cloud`, of which the fit took the points `on_liver`."""
-        (sites, normals), T = self.placed(liver), liver.fit.T_preop_scan
-        points = self.undented(apply(T, thin(on_liver, 2000)), liver.dents)
-        facing = unit(normals[KDTree(sites).query(thin(on_liver, 200))[1]].sum(axis=0)) @ T[:3, :3].T
-        heights_mm, _ = match(
-            self._model, points, liver.fit.coefficients, facing, under := np.full(len(points), -1), True
-        )
+        T, coefficients = liver.fit.T_preop_scan, liver.fit.coefficients
+        self._viewpoint = None if viewpoint is None else apply(T, viewpoint)
+        points = undented(apply(T, thin(on_liver, 2000)), liver.dents)
+        facing = unit(self._normals[KDTree(self.bent(coefficients)).query(thin(points, 200))[1]].sum(axis=0))
+        heights_mm = match(self._model, points, coefficients, facing, under := np.full(len(points), -1), True)[0]
         gaps_mm, nearest = KDTree(self._model.vertices[under]).query(self.at_rest)
         near = np.flatnonzero(gaps_mm < 0.6 * self._radius_mm)
         self.offsets_mm[near] = heights_mm[nearest[near]]
-        sight = self.look(cloud, viewpoint, liver, self._own.gate_mm, near)
-        self._learn(sight, liver, np.ones(len(sight.seen), bool))
-        return sight
+        reading = self.look(cloud, viewpoint, liver, self._own.gate_mm, near)
+        self._learn(reading, liver, np.ones(len(reading.seen), bool))
+        return reading
+
+    def is_seen_anew(self, viewpoint: np.ndarray | None, liver: Liver) -> bool:
+        """Whether the camera has moved so far that its errors no longer fall on the same tissue."""
+        if viewpoint is None or self._viewpoint is None:
+            return viewpoint is not None
+        range_mm = np.linalg.norm(self.at_rest - self._viewpoint, axis=1).min()
+        return bool(
+            np.linalg.norm(apply(liver.fit.T_preop_scan, viewpoint) - self._viewpoint)
+            > self._own.moved_share * range_mm
+        )
 
     def extend(self, cloud: np.ndarray, viewpoint: np.ndarray, liver: Liver) -> None:
         """To the sites beside the known ones, where the cloud goes on as they do."""
         beside = self.known[self._neighbours]
         new = np.flatnonzero(~self.known & (beside.sum(axis=1) >= 2))
-        self.offsets_mm[new] = (self.offsets_mm[self._neighbours[new]] * beside[new]).sum(axis=1) / beside[new].sum(
-            axis=1
-        )
-        sight = self.look(cloud, viewpoint, liver, self._own.gate_mm, new)
-        self._learn(sight, liver, sight.is_whole & (np.abs(sight.heights_mm) < self._own.continues_mm))
+        self.offsets_mm[new] = np.average(self.offsets_mm[self._neighbours[new]], 1, beside[new]) if len(new) else 0
+        reading = self.look(cloud, viewpoint, liver, self._own.gate_mm, new)
+        self._learn(reading, liver, reading.is_whole & (np.abs(reading.heights_mm) < self._own.continues_mm))
 
-    def _learn(self, sight: Sight, liver: Liver, chosen: np.ndarray) -> None:
-        if chosen.any():
-            sites, T = sight.seen[chosen], liver.fit.T_preop_scan
-            points, facing = (
-                self.undented(apply(T, sight.points[chosen]), liver.dents),
-                unit(self._normals[sites].sum(axis=0)),
-            )
-            under = self._hubs[sites]
+    def _learn(self, reading: Reading, liver: Liver, chosen: np.ndarray) -> None:
+        if len(sites := reading.seen[chosen]):
+            points = undented(apply(liver.fit.T_preop_scan, reading.points[chosen]), liver.dents)
+            facing, under = unit(self._normals[sites].sum(axis=0)), self._vertices[sites]
             self.offsets_mm[sites] = match(self._model, points, liver.fit.coefficients, facing, under, False)[0]
-            self.known[sites], self.variances[sites] = True, sight.variances[chosen]
+            self.known[sites], self.variances[sites] = True, reading.variances[chosen]
 
     def around(self, sites: np.ndarray) -> np.ndarray:
         """These and their neighbours, in order."""
         return np.union1d(sites, self._neighbours[sites])
 
-    def placed(self, liver: Liver) -> tuple[np.ndarray, np.ndarray]:
-        """Every site and its normal, in the cloud's frame."""
-        coefficients, T = liver.fit.coefficients.astype(f32), invert(liver.fit.T_preop_scan)
-        normals = unit(self._normals + (self._turns @ coefficients).reshape(-1, 3))
-        sites = pressed(self.at_rest + (self.modes @ coefficients).reshape(-1, 3), liver.dents)
-        return apply(T, sites + self.offsets_mm[:, None] * normals), normals @ T[:3, :3].T
+    def bent(self, coefficients: np.ndarray) -> np.ndarray:
+        return self.at_rest + (self._modes @ coefficients.astype(f32)).reshape(-1, 3)
 
-    @staticmethod
-    def undented(points: np.ndarray, dents: Sequence[Dent]) -> np.ndarray:
-        for dent in dents:
-            points = dent.undone(points)
-        return points
+    def placed(self, liver: Liver, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """These sites and their normals, in the cloud's frame."""
+        coefficients, T = liver.fit.coefficients, invert(liver.fit.T_preop_scan)
+        normals = unit((self._normals + (self._turns @ coefficients.astype(f32)).reshape(-1, 3))[among])
+        sites = pressed(self.bent(coefficients)[among], liver.dents) + self.offsets_mm[among, None] * normals
+        return apply(T, sites), normals @ T[:3, :3].T
 
     def look(
         self,
@@ -133,10 +135,9 @@ class ReferenceSurface:
         liver: Liver,
         gate_mm: float,
         among: np.ndarray | None = None,
-    ) -> Sight:
+    ) -> Reading:
         """At the known sites, or those given. With no camera, each is looked at along its normal."""
-        among = np.flatnonzero(self.known) if among is None else among
-        sites, normals = (each[among] for each in self.placed(liver))
+        sites, normals = self.placed(liver, among := np.flatnonzero(self.known) if among is None else among)
         ways = -normals if viewpoint is None else unit(sites - viewpoint)
         facing = (ways * normals).sum(axis=1) < -_LEAST_COSINE
         among, sites, normals, ways = among[facing], sites[facing], normals[facing], ways[facing]
@@ -145,14 +146,12 @@ class ReferenceSurface:
         seen = 3 * sums[0] > np.maximum(sums[1], sums[2])
         hidden, through = (int((~seen & (sums[a] > sums[b])).sum()) for a, b in ((1, 2), (2, 1)))
         weights, before, behind, squared_weights, squared_heights, *moments = sums[:, seen]
-        means, shares = (moments / weights).T, squared_weights / weights**2
-        heights = (means * normals[seen]).sum(axis=1)
+        means, shares, normals = (moments / weights).T, squared_weights / weights**2, normals[seen]
+        heights, along = (means * normals).sum(axis=1), (means * ways[seen]).sum(axis=1)
         noise = max((squared_heights - weights * heights**2).sum(), 0) / (weights @ (1 - shares) + 1e-3)
-        is_whole = (np.linalg.norm(np.cross(means, ways[seen]), axis=1) < self._own.whole * self._radius_mm) & (
-            before + behind < weights / 20
-        )
-        points = sites[seen] + means
-        return Sight(among[seen], points, heights, normals[seen], noise * shares, noise**0.5, is_whole, hidden, through)
+        is_whole = ((means**2).sum(axis=1) - along**2 < 0.1 * self._radius_mm**2) & (before + behind < weights / 20)
+        found = sites[seen] + means, heights, normals, noise * shares, noise**0.5
+        return Reading(among[seen], *found, is_whole, hidden, through)
 
 
 def _strips(

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.patient.probe import ProbeAccuracy
 
 
 def setting(default: Any, description: str, limits: tuple[float, float] | None = None, choices: tuple = ()) -> Any:
@@ -83,6 +84,19 @@ class TrackingSettings(Checked):
     )
 
 
+@dataclass(frozen=True)
+class ProbeSettings(Checked):
+    probe_landmark_mm: float = setting(ProbeAccuracy().landmark_mm, "The accuracy of a measured landmark.", (0.1, 50.0))
+    probe_structure_mm: float = setting(
+        ProbeAccuracy().structure_mm, "The accuracy of a point on a structure.", (0.1, 50.0)
+    )
+    probe_liver_mm: float = setting(ProbeAccuracy().liver_mm, "The accuracy of a point on the liver.", (0.1, 50.0))
+
+    @property
+    def accuracy(self) -> ProbeAccuracy:
+        return ProbeAccuracy(self.probe_landmark_mm, self.probe_structure_mm, self.probe_liver_mm)
+
+
 class LiveSettings(NamedTuple):
     """The settings of both nodes, for running their work in one process."""
 
@@ -91,6 +105,7 @@ class LiveSettings(NamedTuple):
     tracking: TrackingSettings = TrackingSettings()
     intake: IntakeSettings = IntakeSettings()
     frame: FrameSetup = FrameSetup()
+    probe: ProbeSettings = ProbeSettings()
 
     def by_name(self) -> dict[str, Any]:
         return {name: value for group in self for name, value in asdict(group).items()}

@@ -73,7 +73,6 @@ class SurfaceMap:
             found.T_frame_map,
             step_about(found.T_frame_map @ invert(last), image.viewpoint),
         )
-        self.slide = found.slide_mm
         return has_tf or found.slide_mm < own.most_slide_mm
 
     def _fuse(self, image: RangeImage, has_tf: bool) -> bool:

@@ -9,24 +9,36 @@ from typing import Any
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.surface_map import Survey
 from liver_completion_ros.messages.cdr import MM_PER_M, Header
-from liver_completion_ros.messages.clouds import XYZ, cloud_bytes, field_names, read_field, read_xyz
+from liver_completion_ros.messages.clouds import (
+    XYZ,
+    as_rgb,
+    cloud_bytes,
+    field_names,
+    read_colours,
+    read_field,
+    read_xyz,
+)
 
 _VIEWPOINT = ("vp_x", "vp_y", "vp_z")  # PCL's names
 _PREOP = ("preop_x", "preop_y", "preop_z")
 
 
-def patch_bytes(header: Header, points: np.ndarray, viewpoint: np.ndarray, bundle_id: str) -> bytes:
-    camera = _fields(_VIEWPOINT, viewpoint) if viewpoint.any() else {}
-    return cloud_bytes(header, points / MM_PER_M, bundle=_tag(bundle_id), **camera)
+def patch_bytes(frame: Frame, bundle_id: str) -> bytes:
+    more = _fields(_VIEWPOINT, frame.viewpoint) if frame.viewpoint.any() else {}
+    if frame.colours is not None:
+        more["rgb"] = (frame.colours @ np.array([1 << 16, 1 << 8, 1], np.uint32)).view(np.float32)
+    return cloud_bytes(Header(frame.stamp_ns, frame.frame_id), frame.points / MM_PER_M, bundle=_tag(bundle_id), **more)
 
 
-def read_patch(cloud: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The points and the camera's position, in mm."""
-    points = _read_mm(cloud, XYZ)
-    has_viewpoint = len(points) > 0 and _VIEWPOINT[0] in field_names(cloud)
-    return points, _read_mm(cloud, _VIEWPOINT)[0] if has_viewpoint else np.zeros(3)
+def read_patch(cloud: Any) -> Frame:
+    header, points, packed = Header.of(cloud), _read_mm(cloud, XYZ), read_colours(cloud)
+    viewpoint = _read_mm(cloud, _VIEWPOINT)[0] if len(points) and _VIEWPOINT[0] in field_names(cloud) else np.zeros(3)
+    return Frame(
+        header.stamp_ns, points, viewpoint, header.frame_id, None if packed is None else as_rgb(packed.ravel())
+    )
 
 
 def survey_bytes(header: Header, survey: Survey, bundle_id: str) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.messages.cdr import Header, Writer
 
 _MASKS = {"mono8": "u1", "8UC1": "u1", "mono16": "u2", "16UC1": "u2", "32SC1": "i4"}
 _DEPTHS = {"16UC1": "u2", "mono16": "u2", "32FC1": "f4"}  # REP 118: integers are mm, and floats metres
@@ -45,6 +46,18 @@ def depth_to_xyz(depths_m: np.ndarray, info: Any, is_rectified: bool) -> np.ndar
     rays = _rays(shape, (roi.y_offset, roi.x_offset), binning, tuple(matrix[:2].flat), distortion, is_fisheye)
     with np.errstate(invalid="ignore"):
         return np.moveaxis(rays * np.maximum(depths_m, 0), 0, -1)
+
+
+def image_bytes(header: Header, rgb: np.ndarray) -> bytes:
+    """A serialized Image of (height, width, 3) bytes."""
+    writer = Writer()
+    writer.header(header)
+    writer.numbers("I", *rgb.shape[:2])
+    writer.string("rgb8")
+    writer.numbers("B", 0)  # is_bigendian
+    writer.numbers("I", 3 * rgb.shape[1])
+    writer.sequence(rgb.ravel())
+    return bytes(writer)
 
 
 def _pixels(image: Any, what: str, types: dict[str, str]) -> np.ndarray:

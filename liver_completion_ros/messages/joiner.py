@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from liver_completion_ros.errors import InputError, NotYet
+from liver_completion_ros.live.frames import Crop, Frame, crop_frame
+from liver_completion_ros.live.settings import CropSettings
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
-from liver_completion_ros.messages.clouds import read_xyz
+from liver_completion_ros.messages.clouds import as_rgb, read_colours, read_xyz
 from liver_completion_ros.messages.images import depth_to_xyz, read_depth, read_mask
 from liver_completion_ros.messages.transform_tree import TransformTree
 
@@ -17,13 +19,16 @@ _MASKS_KEPT = 48
 class Exposure(NamedTuple):
     header: Header
     values: np.ndarray  # points, or depths
+    colours: np.ndarray | None = None
 
     @classmethod
     def of(cls, message: Any) -> "Exposure":
         """A PointCloud2 or an Image."""
         if not (header := Header.of(message)).frame_id:
             raise InputError("the cloud has no frame_id, so a pose would have no frame")
-        return cls(header, read_depth(message) if hasattr(message, "encoding") else read_xyz(message))
+        if hasattr(message, "encoding"):
+            return cls(header, read_depth(message))
+        return cls(header, read_xyz(message), read_colours(message))
 
 
 class Capture(NamedTuple):
@@ -31,6 +36,12 @@ class Capture(NamedTuple):
     xyz_m: np.ndarray
     mask: np.ndarray | None
     T_fixed_camera: np.ndarray | None
+    colours: np.ndarray | None
+
+    def cropped(self, settings: CropSettings, with_colours: bool) -> tuple[Frame, Crop]:
+        crop = crop_frame(self.xyz_m, settings, self.mask, self.T_fixed_camera)
+        colours = as_rgb(self.colours[crop.pixels]) if with_colours and self.colours is not None else None
+        return Frame(self.header.stamp_ns, crop.points, crop.viewpoint, self.header.frame_id, colours), crop
 
 
 class Joiner:
@@ -49,7 +60,7 @@ class Joiner:
 
     def join(self, exposure: Exposure, mask_max_age_s: float) -> Capture:
         """Raises `NotYet` for what may still come."""
-        (header, xyz_m), T = exposure, None
+        (header, xyz_m, colours), T = exposure, None
         mask = self._mask_at(header.stamp_ns, mask_max_age_s) if self._use_mask else None
         if self.fixed_frame:
             header, T = header._replace(frame_id=self.fixed_frame), self.tree.lookup(self.fixed_frame, header)
@@ -57,7 +68,7 @@ class Joiner:
             if self._info is None:
                 raise NotYet("depth images arrive, but no camera_info has")
             xyz_m = depth_to_xyz(xyz_m, self._info, self._is_rectified)
-        return Capture(header, xyz_m, mask, T)
+        return Capture(header, xyz_m, mask, T, colours)
 
     def _mask_at(self, stamp_ns: int, max_age_s: float) -> np.ndarray:
         if not self._masks:

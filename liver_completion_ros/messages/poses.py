@@ -1,24 +1,38 @@
 """A pose as tf, as PoseWithCovarianceStamped and as targets. Millimetres here, metres on the wire."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.geometry.transforms import rigid
+from liver_completion_ros.live.targets import target_frames
 from liver_completion_ros.messages.cdr import MM_PER_M, Header, Writer
 from liver_completion_ros.messages.clouds import cloud_bytes
 
 LIVER_FRAME = "liver_preop"
 
 
-def tf_bytes(header: Header, T_scan_preop: np.ndarray, child_frame_id: str = LIVER_FRAME) -> bytes:
-    """A serialized TFMessage with one transform."""
+def tf_bytes(
+    header: Header,
+    T_scan_preop: np.ndarray,
+    liver_frame: str = LIVER_FRAME,
+    names: tuple[str, ...] = (),
+    targets_mm: Iterable[np.ndarray] = (),
+) -> bytes:
+    """A serialized TFMessage: the liver's frame, and then each named target's, which is turned as the liver is."""
+    frames, turn = (
+        (liver_frame, *target_frames(liver_frame, names)),
+        Rotation.from_matrix(T_scan_preop[:3, :3]).as_quat(),
+    )
     writer = Writer()
-    writer.numbers("I", 1)
-    writer.header(header)
-    writer.string(child_frame_id)
-    write_pose(writer, T_scan_preop)
+    writer.numbers("I", len(frames))
+    for frame, place in zip(frames, chain([T_scan_preop[:3, 3]], targets_mm), strict=False):
+        writer.header(header)
+        writer.string(frame)
+        writer.numbers("d", *place / MM_PER_M, *turn)
     return bytes(writer)
 
 
@@ -33,7 +47,7 @@ def pose_bytes(header: Header, T_scan_preop: np.ndarray, covariance: np.ndarray)
 
 
 def targets_bytes(header: Header, targets_mm: np.ndarray, bounds_mm: np.ndarray) -> bytes:
-    """A serialized PointCloud2 of `x y z bound id`, where `id` counts the bundle's landmarks from 0."""
+    """A serialized PointCloud2 of `x y z bound id`, where `id` counts the targets from 0."""
     bound, ids = (bounds_mm / MM_PER_M).astype(np.float32), np.arange(len(targets_mm), dtype=np.uint32)
     return cloud_bytes(header, targets_mm / MM_PER_M, bound=bound, id=ids)
 

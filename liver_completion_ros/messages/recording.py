@@ -13,7 +13,8 @@ from liver_completion_ros.messages.cdr import NS_PER_S
 from liver_completion_ros.messages.images import DEPTH_ENCODINGS
 from liver_completion_ros.messages.joiner import Capture, Exposure, Joiner
 
-INFO_TYPE, TF_TYPE = "sensor_msgs/msg/CameraInfo", "tf2_msgs/msg/TFMessage"
+INFO_TYPE = "sensor_msgs/msg/CameraInfo"
+MARKER_TYPE, POINT_TYPE = "visualization_msgs/msg/Marker", "geometry_msgs/msg/PointStamped"
 
 
 class Feed:
@@ -28,6 +29,13 @@ class Feed:
         while self._next is not None and self._next[0] <= time_ns:
             (_, data), self._next = self._next, next(self._messages, None)
             self._take(deserialize(data, self._type))
+
+    def failures_until(self, time_ns: float) -> Iterator[str]:
+        while True:
+            try:
+                return self.until(time_ns)
+            except InputError as error:
+                yield str(error)
 
 
 class Recording:
@@ -45,14 +53,26 @@ class Recording:
         self.topic = bag.topic_of([CLOUD_TYPE, IMAGE_TYPE], topic, "--topic", others)
         self.joiner = joiner = Joiner(settings.frame.fixed_frame, bool(mask_topic), self.topic)
         self._feeds = [Feed(bag, mask_topic, joiner.add_mask)] if mask_topic else []
-        self._info = None
+        self._info, self._tf_topics = None, [name for name in ("/tf_static", "/tf") if name in bag.topics]
         if self.topic in images:
             self._info = Feed(bag, bag.topic_of([INFO_TYPE], self._info_topic(self.topic), "--topic"), joiner.add_info)
         if joiner.fixed_frame:
-            self.follow_tf()
+            self._follow_tf()
 
-    def follow_tf(self) -> None:
-        for topic in {"/tf", "/tf_static"} & set(self.bag.topics):
+    def feed(self, name: str, take: Callable[[Any], None]) -> Feed | None:
+        """Of the bag's topic of that name, in any namespace. Its messages may need tf."""
+        topics = [topic for topic in self.bag.topics if f"/{topic}".endswith(f"/{name}")]
+        if len(topics) > 1:
+            raise InputError(f"the bag has {' and '.join(topics)}: keep only the one that goes with these clouds")
+        if not topics:
+            return None
+        wanted = POINT_TYPE if name.endswith("point") else MARKER_TYPE
+        self._follow_tf()
+        return Feed(self.bag, self.bag.topic_of([wanted], topics[0], ""), take)
+
+    def _follow_tf(self) -> None:
+        topics, self._tf_topics = self._tf_topics, []
+        for topic in topics:
             feed = Feed(self.bag, topic, partial(self.joiner.tree.add, is_static=topic != "/tf"))
             self._feeds.append(feed)
             if topic != "/tf":  # It is latched, and a recorder may have got it late.

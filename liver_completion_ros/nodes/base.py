@@ -57,8 +57,8 @@ class LiverNode(LifecycleNode):
     def active(self) -> bool:
         return bool(self._inputs)
 
-    def listen(self, message_type: type, topic: str, callback: Callable[[Any], None]) -> None:
-        self._inputs.append(Input(self, message_type, topic, callback))
+    def listen(self, message_type: type, topic: str, callback: Callable[[Any], None], depth: int = 1) -> None:
+        self._inputs.append(Input(self, message_type, topic, callback, depth))
 
     def status_message(self, level: bytes, message: str, values: Mapping[str, object]) -> DiagnosticStatus:
         about = {"name": self.get_fully_qualified_name(), "hardware_id": self.bundle_id}

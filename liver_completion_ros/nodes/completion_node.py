@@ -12,9 +12,9 @@ from visualization_msgs.msg import Marker
 from liver_completion_ros.completion.completer import Completer
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion
-from liver_completion_ros.live.follower import State
-from liver_completion_ros.live.frames import Frame, crop_frame, warm_up
+from liver_completion_ros.live.frames import Frame, warm_up
 from liver_completion_ros.live.settings import CropSettings, IntakeSettings, ProposalSettings
+from liver_completion_ros.live.status import State
 from liver_completion_ros.live.surface_map import SurfaceMap, Survey
 from liver_completion_ros.messages import handover, markers
 from liver_completion_ros.messages.cdr import MM_PER_M, Header
@@ -71,7 +71,7 @@ class CompletionNode(LiverNode):
         self._figures: dict[str, object] = {"device": self._completer.device}
         setup = self.settings[CompletionSetup]
         joiner = Joiner(setup.fixed_frame, setup.use_mask, self.resolve_topic_name("depth"))
-        self._intake = Intake(
+        self._intake = Intake[Exposure, Capture](
             self, lambda each: joiner.join(each, self.settings[IntakeSettings].mask_max_age_s), self._crop
         )
         self.listen(PointCloud2, "points", self._on_exposure)
@@ -101,11 +101,11 @@ class CompletionNode(LiverNode):
         self._intake.add(Exposure.of(message))
 
     def _crop(self, capture: Capture) -> None:
-        crop = crop_frame(capture.xyz_m, self.settings[CropSettings], capture.mask, capture.T_fixed_camera)
-        self._patches.publish(handover.patch_bytes(capture.header, crop.points, crop.viewpoint, self.bundle_id))
+        frame, crop = capture.cropped(self.settings[CropSettings], self._status.get("wants_colours") == "true")
+        self._patches.publish(handover.patch_bytes(frame, self.bundle_id))
         self.health.note_output(capture.header.stamp_ns)
         self._figures |= {"valid_points": crop.valid, "patch_points": len(crop.points)}
-        self._map.add(frame := Frame(capture.header.stamp_ns, crop.points, crop.viewpoint, capture.header.frame_id))
+        self._map.add(frame)
         self._newest = None if crop.problem else frame
         if crop.problem:
             self._hide_mesh()

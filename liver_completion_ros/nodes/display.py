@@ -7,8 +7,8 @@ import numpy as np
 from rclpy.node import Node
 from visualization_msgs.msg import Marker, MarkerArray
 
-from liver_completion_ros.live.follower import Status
-from liver_completion_ros.live.tracker import Pose
+from liver_completion_ros.live.blend import Pose
+from liver_completion_ros.live.status import Status
 from liver_completion_ros.messages import markers
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.patient.anatomy import Anatomy

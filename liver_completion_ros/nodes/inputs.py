@@ -8,12 +8,13 @@ from rclpy.qos import QoSProfile, ReliabilityPolicy
 
 
 class Input:
-    """Keeps only the newest message. It is reliable while every publisher is, and best-effort otherwise.
+    """Keeps only the newest `depth` messages. It is reliable while every publisher is, and best-effort otherwise.
 
     Best-effort alone would connect to both kinds, but loses a large cloud whenever it loses one fragment of it.
     """
 
-    def __init__(self, node: Node, message_type: type, topic: str, callback: Callable[[Any], None]) -> None:
+    def __init__(self, node: Node, message_type: type, topic: str, callback: Callable[[Any], None], depth: int) -> None:
+        self._depth = depth
         self._node, self._type, self._topic, self._callback = node, message_type, topic, callback
         self._subscription = self._subscribe(self._fitting_reliability())
 
@@ -58,5 +59,5 @@ class Input:
         return ReliabilityPolicy.BEST_EFFORT if ReliabilityPolicy.BEST_EFFORT in offered else ReliabilityPolicy.RELIABLE
 
     def _subscribe(self, reliability: ReliabilityPolicy) -> Any:
-        qos = QoSProfile(depth=1, reliability=reliability)
+        qos = QoSProfile(depth=self._depth, reliability=reliability)
         return self._node.create_subscription(self._type, self._topic, self._callback, qos)

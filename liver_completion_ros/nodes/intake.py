@@ -20,10 +20,16 @@ _RETRY_S = 0.005
 
 
 class Intake(Generic[Item, Joined]):
-    """Delivers the newest item that `join` has all it needs for. That is each one at once, if it needs nothing."""
+    """Delivers an item once `join` has all that it needs for it. With `newest_only`, that overtakes the older ones."""
 
-    def __init__(self, node: LiverNode, join: Callable[[Item], Joined], deliver: Callable[[Joined], None]) -> None:
-        self._node, self._join, self._deliver = node, join, deliver
+    def __init__(
+        self,
+        node: LiverNode,
+        join: Callable[[Item], Joined],
+        deliver: Callable[[Joined], None],
+        newest_only: bool = True,
+    ) -> None:
+        self._node, self._join, self._deliver, self._newest_only = node, join, deliver, newest_only
         self._waiting: list[tuple[float, Item]] = []  # since when
         self._retry = node.create_timer(_RETRY_S, self._poll, clock=node.steady_clock)
         self._retry.cancel()
@@ -45,15 +51,16 @@ class Intake(Generic[Item, Joined]):
             self._node.destroy_subscription(subscription)
 
     def _poll(self) -> None:
-        oldest_s, ready = time.monotonic() - self._node.settings[IntakeSettings].max_wait_s, []
+        oldest_s, ready = time.monotonic() - self._node.settings[IntakeSettings].max_wait_s, list[Joined]()
         waiting, self._waiting = self._waiting, []
-        while waiting and not ready:
-            since_s, item = waiting.pop()
+        while waiting and not (ready and self._newest_only):
+            since_s, item = waiting.pop(-1 if self._newest_only else 0)
             try:
                 ready.append(self._join(item))
             except InputError as error:
-                if isinstance(error, NotYet) and since_s > oldest_s and len(self._waiting) < _MOST_WAITING:
-                    self._waiting.insert(0, (since_s, item))
+                has_room = len(self._waiting) < _MOST_WAITING or not self._newest_only
+                if isinstance(error, NotYet) and since_s > oldest_s and has_room:
+                    self._waiting.insert(0 if self._newest_only else len(self._waiting), (since_s, item))
                 else:
                     self._node.health.note_drop(str(error))
         if self._waiting:

@@ -3,6 +3,7 @@
 import time
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 
 from diagnostic_msgs.msg import DiagnosticStatus
 from geometry_msgs.msg import PoseWithCovarianceStamped
@@ -10,23 +11,29 @@ from sensor_msgs.msg import PointCloud2
 from std_srvs.srv import Trigger
 from tf2_msgs.msg import TFMessage
 
+from liver_completion_ros.api import checked_landmarks
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion
-from liver_completion_ros.live.follower import Follower, State, Status
+from liver_completion_ros.live.blend import Pose
+from liver_completion_ros.live.follower import Follower
 from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.memory import release_free_pages
 from liver_completion_ros.live.search import Search
-from liver_completion_ros.live.settings import TrackingSettings
-from liver_completion_ros.live.tracker import Pose
+from liver_completion_ros.live.settings import IntakeSettings, ProbeSettings, TrackingSettings
+from liver_completion_ros.live.status import State, Status
 from liver_completion_ros.messages import handover, poses
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
 from liver_completion_ros.nodes.base import LiverNode
 from liver_completion_ros.nodes.display import Display
+from liver_completion_ros.nodes.overlay import Overlay
+from liver_completion_ros.nodes.pointer_inputs import PointerInputs
 from liver_completion_ros.nodes.settings import RegistrationSettings, RegistrationSetup
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.registration.registrar import Registrar
 from liver_completion_ros.registration.settings import RegistrationOptions
 from liver_completion_ros.registration.verdict import Reason
+from liver_completion_ros.reports import overlay
+from liver_completion_ros.reports.live_sight import live_sight
 
 _LEVELS = {
     State.TRACKING: DiagnosticStatus.OK,
@@ -39,20 +46,30 @@ _OTHER_BUNDLE = "completion_node has a different bundle: start both nodes with t
 
 class RegistrationNode(LiverNode):
     def __init__(self) -> None:
-        super().__init__("registration_node", RegistrationSetup, RegistrationSettings, TrackingSettings)
+        super().__init__(
+            "registration_node",
+            RegistrationSetup,
+            RegistrationSettings,
+            TrackingSettings,
+            IntakeSettings,
+            ProbeSettings,
+        )
         self._tf = self.create_publisher(TFMessage, "/tf", 100)
         self._poses = self.create_publisher(PoseWithCovarianceStamped, "liver/pose", 10)
         self._targets = self.create_publisher(PointCloud2, "liver/targets", 10)
         self._statuses = self.create_publisher(DiagnosticStatus, "liver/status", 10)
-        self._display = Display(self)
+        self._display, self._overlay, self._pointers = Display(self), Overlay(self), PointerInputs(self)
         self._announced: tuple[object, ...] = ()
         self._resets = 0
         for request in "register", "freeze", "release", "reset":
             self.create_service(Trigger, f"liver/{request}", partial(self._serve, request))
 
     def load(self, bundle: Bundle) -> None:
-        self._follower = Follower(Registrar(bundle, self._options()), self.settings[TrackingSettings])
-        self._display.load(bundle.anatomy, self.settings[RegistrationSetup].liver_frame)
+        setup = self.settings[RegistrationSetup]
+        targets = checked_landmarks(Path(setup.targets).expanduser() if setup.targets else None, bundle)
+        self._follower = Follower(Registrar(bundle, self._options()), self.settings[TrackingSettings], targets)
+        self._display.load(bundle.anatomy, setup.liver_frame)
+        overlay.warm_up(bundle.anatomy)
         self._follower.registrar.warm_up()
 
     def unload(self) -> None:
@@ -61,12 +78,15 @@ class RegistrationNode(LiverNode):
     def start(self) -> None:
         self._follower.reset()
         self._refusal = ""
+        self._frame: Frame | None = None
         self._scene: PointCloud2 | None = None
         self.listen(PointCloud2, "liver/patch", self._on_patch)
         self.listen(PointCloud2, "liver/scene", partial(setattr, self, "_scene"))
         self.listen(PointCloud2, "liver/completed", self._on_completion)
+        self._pointers.start(self._follower, self.settings[RegistrationSetup].liver_frame)
 
     def stop(self) -> None:
+        self._pointers.stop()
         self._announce()
 
     def beat(self) -> None:
@@ -74,6 +94,8 @@ class RegistrationNode(LiverNode):
             self._follower.settings = self.settings[TrackingSettings]
             self._follower.registrar.options = self._options()
             self._follower.tick(time.monotonic())
+            self._pointers.beat()
+            self._draw()
         self._announce(always=True)
 
     def describe(self) -> tuple[bytes, str, dict[str, object]]:
@@ -89,11 +111,17 @@ class RegistrationNode(LiverNode):
         header = Header.of(cloud)
         self.health.note_cloud(header.stamp_ns)
         self._check_sender(cloud, header)
-        frame = Frame(header.stamp_ns, *handover.read_patch(cloud), header.frame_id)
+        frame = self._frame = handover.read_patch(cloud)
         if len(frame.points):
             self._refusal = ""
         self._display.place_status(header, frame.viewpoint)
         self._publish(self._follower.step(frame, time.monotonic()))
+
+    def _draw(self) -> None:
+        """On the heartbeat, so that a picture with a pose is never the last word."""
+        if frame := self._frame:
+            anatomy, header = self._follower.registrar.bundle.anatomy, Header(frame.stamp_ns, frame.frame_id)
+            self._overlay.show(anatomy, header, partial(live_sight, self._follower, frame, self._refusal))
 
     def _on_completion(self, cloud: PointCloud2) -> None:
         header = Header.of(cloud)
@@ -118,8 +146,11 @@ class RegistrationNode(LiverNode):
         """After each call to the follower: say what changed, send the pose if there is one, and search if due."""
         self._announce()
         if pose is not None:
-            header = Header(pose.stamp_ns, self._follower.frame_ids.current)
-            self._tf.publish(poses.tf_bytes(header, pose.T_scan_preop, self.settings[RegistrationSetup].liver_frame))
+            header, liver_frame = (
+                Header(pose.stamp_ns, self._follower.frame_ids.current),
+                self.settings[RegistrationSetup].liver_frame,
+            )
+            self._tf.publish(poses.tf_bytes(header, pose.T_scan_preop, liver_frame, pose.target_names, pose.targets_mm))
             self._poses.publish(poses.pose_bytes(header, pose.T_scan_preop, pose.covariance))
             self._targets.publish(poses.targets_bytes(header, pose.targets_mm, pose.bounds_mm))
             self.health.note_output(pose.stamp_ns)
@@ -148,6 +179,7 @@ class RegistrationNode(LiverNode):
             "stamp": "{}.{:09d}".format(*divmod(status.stamp_ns, NS_PER_S)),
             "frozen": status.frozen,
             "wants_completion": wants_completion,
+            "wants_colours": self._overlay.is_wanted,
             "resets": self._resets,
         }
         message = f"{status.state}: {status.reason}"

@@ -28,6 +28,7 @@ class RegistrationSetup(Setup):
     method: str = setting("best", "How to register.", choices=METHODS)
     solver: str = setting("builtin", "Which Go-ICP to use.", choices=SOLVERS)
     liver_frame: str = setting(LIVER_FRAME, "The tf frame of the pre-operative liver. Each instance needs its own.")
+    targets: str = setting("", "A point list in the CT's frame, to publish in place of the bundle's landmarks.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

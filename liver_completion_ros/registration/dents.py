@@ -60,6 +60,12 @@ def pressed(points: np.ndarray, dents: Sequence[Dent]) -> np.ndarray:
     return points
 
 
+def undented(scanned: np.ndarray, dents: Sequence[Dent]) -> np.ndarray:
+    for dent in dents:
+        scanned = dent.undone(scanned)
+    return scanned
+
+
 def find_dent(points: np.ndarray, heights_mm: np.ndarray, normals: np.ndarray, least_mm: float) -> Dent | None:
     """The hollow that best explains the points' heights above a rough fit, by a regression around each point."""
     squared = cdist(points, points, "sqeuclidean") / (1.3 * RADII_MM[0]) ** 2

@@ -11,10 +11,12 @@ from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, cross_matrices, invert, moved_about, step_about
 from liver_completion_ros.geometry.warp import Warp
 from liver_completion_ros.registration.dents import Dent, pressed
+from liver_completion_ros.registration.local_error import Bump, LocalError
 from liver_completion_ros.registration.prior import Prior
 
 # The ball that holds 90% of a round Gaussian, in units of its RMS radius: sqrt(chi2(0.9, 3) / 3).
 BOUND_PER_RMS = 1.4435
+_MOST_STEPS = 30
 _DENT_ERROR = 0.35  # of the motion that a dent causes: only its surface is seen
 
 
@@ -28,7 +30,13 @@ class Estimate:
     # Of a turn of the liver about `pivot` and a shift, both in its own frame, then of the coefficients.
     covariance: np.ndarray
     pivot: np.ndarray
+    model_error_mm: float = (
+        0.0  # along each axis: the part of the shift's deviation that stands for what the modes miss
+    )
     dents: tuple[Dent, ...] = ()  # in the liver as the modes deform it
+    # What probe points have measured of that. Its unknowns come last in the covariance.
+    local: LocalError | None = None
+    bumps: tuple[Bump, ...] = ()
 
     @cached_property
     def warp(self) -> Warp:
@@ -43,7 +51,16 @@ class Estimate:
         return apply(self.T_scan_preop, self.deform(points_preop))
 
     def deform(self, points_preop: np.ndarray) -> np.ndarray:
-        return pressed(self.warp.move(points_preop), self.dents)
+        return pressed(self.warp.move(points_preop), self.dents) + sum(bump.at(points_preop) for bump in self.bumps)
+
+    def origins(self, points: np.ndarray) -> np.ndarray:
+        """The inverse of `move`."""
+        found = own = apply(invert(self.T_scan_preop), points)
+        for _ in range(_MOST_STEPS):
+            found = found + 0.8 * (miss := own - self.deform(found))
+            if np.abs(miss).max(initial=0) < 0.01:
+                break
+        return found
 
     def error_bound_mm(self, points_preop: np.ndarray) -> np.ndarray:
         """For each point, a radius meant to hold its true place 90% of the time."""
@@ -51,12 +68,20 @@ class Estimate:
 
     def place(self, points_preop: np.ndarray, modes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """`move` and `error_bound_mm`, given the prior's modes at the points."""
-        modes = modes[..., : len(self.coefficients)]
-        jacobian = np.concatenate([_rigid_jacobian(points_preop - self.pivot), modes], axis=2)
-        variances = np.einsum("nik,nik->n", jacobian @ self.covariance, jacobian)
-        dented = pressed(bent := points_preop + modes @ self.coefficients, self.dents)
+        jacobian, left_out = self.jacobian(points_preop, modes)
+        variances = np.einsum("nik,nik->n", jacobian @ self.covariance, jacobian) + 3 * left_out
+        dented = pressed(bent := points_preop + modes[..., : len(self.coefficients)] @ self.coefficients, self.dents)
         variances += _DENT_ERROR**2 * ((dented - bent) ** 2).sum(axis=1)
+        dented = dented + sum(bump.at(points_preop) for bump in self.bumps)
         return apply(self.T_scan_preop, dented), BOUND_PER_RMS * np.sqrt(variances)
+
+    def jacobian(self, points_preop: np.ndarray, modes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """How the points move with each unknown, and the variance along each axis that no unknown holds."""
+        parts = [_rigid_jacobian(points_preop - self.pivot), modes[..., : len(self.coefficients)]]
+        if self.local is None:
+            return np.concatenate(parts, axis=2), np.zeros(len(points_preop))
+        local, left_out = self.local.jacobian(points_preop)
+        return np.concatenate([*parts, local], axis=2), left_out
 
     @property
     def pose_covariance(self) -> np.ndarray:

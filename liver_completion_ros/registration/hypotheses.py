@@ -10,12 +10,13 @@ from scipy.special import log_expit
 
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.range_image import View
-from liver_completion_ros.geometry.transforms import apply, rigid, unit
+from liver_completion_ros.geometry.transforms import apply, invert, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.dents import Dent, pressed
 from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
 from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.prior import Prior
+from liver_completion_ros.registration.probing import landmark_support
 from liver_completion_ros.registration.search.sweep import Sweep, distinct
 from liver_completion_ros.registration.settings import Level, Settings
 
@@ -94,7 +95,15 @@ class Hypotheses:
             ways.append(fit.T_preop_scan[:3, :3] @ unit(view.viewpoint - estimator.centre))
         allowed, cost = self._settings.search.see_through
         through = max(self.see_through_share(view, fit, 200) - allowed, 0)
-        return float(np.maximum(log_expit(12 * (np.array(ways) @ facing + 0.15)), -8.0).sum()) - cost * through
+        upright = float(np.maximum(log_expit(12 * (np.array(ways) @ facing + 0.15)), -8.0).sum())
+        return upright - cost * through + self.support(fit, estimator.observations, self._settings.probing.fit_error_mm)
+
+    def support(self, fit: Fit, observations: Observations, deviation_mm: float) -> float:
+        """What measured landmarks add to the log evidence of a fit that places them this well."""
+        if (probe := observations.probe) is None:
+            return 0.0
+        placed = apply(invert(fit.T_preop_scan), self._prior.warp(fit.coefficients).move(probe.landmarks))
+        return landmark_support(placed, probe, deviation_mm, self._settings.probing)
 
     def _placements(self, fits: list[Fit]) -> np.ndarray:
         """Where each fit puts the probes, in the scan: (fits, probes, 3)."""

@@ -10,6 +10,7 @@ from liver_completion_ros.geometry.clouds import spread_evenly
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.range_image import JUMP_MM, View, polar
 from liver_completion_ros.geometry.transforms import unit
+from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.dents import Dent
 
 # Where along a ray the liver may come nearest to it, from the range of the last point that was seen on the liver.
@@ -30,6 +31,7 @@ class Observations(NamedTuple):
     view: View | None = None  # if the camera is known
     rays: Rays = Rays()
     dent: Dent | None = None  # that has been undone in the points; every explanation may correct it
+    probe: Probe | None = None  # whose landmarks choose among poses
 
     def less(self, dent: Dent | None) -> "Observations":
         return self._replace(points=dent.undone(self.points), dent=dent) if dent else self

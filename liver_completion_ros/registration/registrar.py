@@ -7,10 +7,11 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import expit
 
-from liver_completion_ros.geometry.clouds import Completion, condense
+from liver_completion_ros.geometry.clouds import Completion, condense, spread_evenly
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, unit
 from liver_completion_ros.geometry.warp import volume_ratios
 from liver_completion_ros.patient.bundle import Bundle
+from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.correspondences import build_model, match
 from liver_completion_ros.registration.dents import Dent, find_dent
 from liver_completion_ros.registration.estimate import Estimate
@@ -20,6 +21,7 @@ from liver_completion_ros.registration.hypotheses import Hypotheses, Kinds
 from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
 from liver_completion_ros.registration.prior import Prior
+from liver_completion_ros.registration.probing import Probed
 from liver_completion_ros.registration.rivals import Rival, Rivals, compete
 from liver_completion_ros.registration.search.goicp import GoIcpResult, go_icp, warm_up_go_icp
 from liver_completion_ros.registration.search.pygoicp import PyGoIcp
@@ -40,6 +42,7 @@ class Registration:
     has_camera: bool = False  # whether they can have been seen from the viewpoint
     search: GoIcpResult | None = None
     seconds: dict[str, float] = field(default_factory=dict)  # for each stage
+    probed: Probed | None = None  # if probe points were fitted
 
     @property
     def accepted(self) -> bool:
@@ -62,6 +65,7 @@ class Registrar:
         self.settings, self.prior = self.calibration.settings, Prior.from_arrays(bundle.prior)
         self.model = build_model(self.prior, bundle.field)
         self.hypotheses = Hypotheses(self.prior, self.model, bundle.field, bundle.anatomy.anterior, self.settings)
+        self.sites = spread_evenly(self.model.vertices, self.settings.tracking.sites)
         self._in_tissue = self.prior.grid.differentiation(self.prior.interior)
         self._size_mm = float(np.linalg.norm(np.ptp(self.prior.surface.vertices, axis=0)))
         self._pygoicp = None
@@ -76,12 +80,12 @@ class Registrar:
         self._heights(front.points, self.hypotheses.search(front, [])[0])
         null_log_evidence(front, self.settings)
 
-    def observe(self, segments: Segments, group: np.ndarray) -> Observations | None:
+    def observe(self, segments: Segments, group: np.ndarray, probe: Probe | None = None) -> Observations | None:
         """A group's points, if they are enough."""
         points = condense(self._within_reach(segments.points_of(group)), self.settings.levels.fine.points)
         if len(points) < self.settings.verdict.least_points or np.ptp(points, axis=0).max() < 20:
             return None
-        return Observations(points, segments.view)
+        return Observations(points, segments.view, probe=probe)
 
     def subsamples(self, segments: Segments, group: np.ndarray, first: Observations, most: int) -> list[Observations]:
         """`first`, and other draws of a dense group's points, with the rays beside them."""
@@ -91,7 +95,7 @@ class Registrar:
         count = levels.fine.points
         seeds = range(1, most if len(points) >= 3 * count else 1)
         others = in_parallel(lambda seed: condense(np.random.default_rng(seed).permutation(points), count), seeds)
-        return [Observations(each, view, rays) for each in (first.points, *others)]
+        return [Observations(each, view, rays, probe=first.probe) for each in (first.points, *others)]
 
     def _within_reach(self, points: np.ndarray) -> np.ndarray:
         if len(points) == 0:
@@ -185,6 +189,10 @@ class Registrar:
     ) -> Evidence:
         usual, fit = self.settings.verdict, fits[0]
         through = self.hypotheses.see_through_share(seen.view, fit, 768, dents)
+        probing = self.settings.probing
+        support, by_chance = (
+            self.hypotheses.support(fit, seen, mm) for mm in (probing.fit_error_mm, probing.other_liver_mm)
+        )
         return Evidence(
             visible_share=self._visible_share(fit),
             # Where nothing is seen behind the liver, a mask may have taken the proof away.
@@ -198,7 +206,8 @@ class Registrar:
             over_rescaled=rivals.rescaled.margin,
             over_covered=min(rivals.covered.margin, rivals.partly_covered.margin),
             over_another_liver=rivals.over_another_liver,
-            over_any_surface=rivals.over_any_surface,
+            over_any_surface=rivals.over_any_surface + max(support, 0),
+            landmarks=max(support - by_chance, 0),
         )
 
     def _mean(self, fits: list[Fit], dent: Dent | None) -> Estimate:
@@ -211,8 +220,11 @@ class Registrar:
 
     def judge(self, estimate: Estimate, evidence: Evidence, targets: np.ndarray | None) -> Verdict:
         targets = self.bundle.anatomy.landmarks.points if targets is None else targets
-        bounds_mm = estimate.error_bound_mm(self.prior.probes).mean(), estimate.error_bound_mm(targets).max(initial=0)
-        return judge(evidence, self.calibration, bounds_mm, self.options.max_error_bound_mm)
+        return judge(evidence, self.calibration, self.bounds_mm(estimate, targets), self.options.max_error_bound_mm)
+
+    def bounds_mm(self, estimate: Estimate, targets: np.ndarray) -> tuple[float, float]:
+        """The mean over the liver, and the widest of any target."""
+        return estimate.error_bound_mm(self.prior.probes).mean(), estimate.error_bound_mm(targets).max(initial=0)
 
     def _anchor(self, fit: Fit, seed: np.ndarray | None) -> Anchor | None:
         """The network knows from a scan's border what its shape leaves open. If it disagrees, it counts less."""
@@ -240,8 +252,9 @@ class Registrar:
             covariance += spread * expit(-margin / bounds.temper) * np.outer(step, step)
         left_mm = bounds.per_residual * np.mean([fit.residual_mm for fit in fits])
         bent_mm = bounds.per_deformation * mean_distance(estimate.warp.move(self.prior.probes), self.prior.probes)
-        covariance[3:6, 3:6] += (bounds.model_error_mm**2 + left_mm**2 + bent_mm**2 / 3) * np.eye(3)
-        return replace(estimate, covariance=self.calibration.bound_scale**2 * covariance)
+        variance, scale = bounds.model_error_mm**2 + left_mm**2 + bent_mm**2 / 3, self.calibration.bound_scale
+        covariance[3:6, 3:6] += variance * np.eye(3)
+        return replace(estimate, covariance=scale**2 * covariance, model_error_mm=scale * np.sqrt(variance))
 
     def _visible_share(self, fit: Fit) -> float:
         hubs = self.model.vertices[self.model.hubs]

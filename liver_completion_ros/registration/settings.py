@@ -190,12 +190,19 @@ class BoundSettings(NamedTuple):
     most_mean_mm: float = 20.0
 
 
-class Drift(NamedTuple):
-    """How much may change unseen, as standard deviations after one second. A pose's are in rad and mm."""
+class Motion(NamedTuple):
+    """Of the liver in the clouds' frame, as standard deviations in rad and mm."""
 
-    fixed: tuple[float, float] = (0.008, 3.0)  # of the liver, in a frame that stands still
-    hand_held: tuple[float, float] = (0.1, 12.0)
-    shape: float = 0.2  # in units of the simulations' usual size
+    drift: tuple[float, float]  # after one second
+    damping: tuple[float, float]  # from one fit to the next, where the view leaves it open
+
+
+class Drift(NamedTuple):
+    """How much may change unseen."""
+
+    with_tf: Motion = Motion((0.005, 3.0), (0.003, 0.5))
+    hand_held: Motion = Motion((0.05, 6.0), (0.01, 1.0))
+    shape: float = 0.2  # after one second, in units of the simulations' usual size
     most_shape: float = 0.7  # after any time
     shape_per_mm: float = 1.0  # and at once, for each mm by which the surface in view has just bent
     shared_s: float = 0.5  # Frames share their errors, so those of this long count as one.
@@ -204,46 +211,46 @@ class Drift(NamedTuple):
 class Tracking(NamedTuple):
     """The priors are those of the change since a registration. They start near none, and may grow far."""
 
-    level: Level = Level(0, 0, 0.0, 1000, 80, 20, 0, 0, 2, 5, 0.0)
+    sites: int = 1200  # over the whole surface
+    level: Level = Level(0, 0, 0.0, 1200, 80, 20, 0, 0, 2, 5, 0.0)
     noise: Noise = Noise(least_mm=0.08)
+    # A camera that has stayed where it was makes the same errors again. One that has moved, by this share of its
+    # range, makes new ones.
     camera: CameraPrior = CameraPrior((Grade(1e-3, 0.02, 0.02, 0.1, *[1.0] * 4),), (1.0,) * 4, (20.0, 1.0, 1.0, 1.0))
     moved_camera: CameraPrior = CameraPrior(
-        (Grade(1e-3, 0.02, 0.3, 0.4, *[1.0] * 4),), (8.0, 1.0, 1.0, 1.0), (5.0, 1.0, 1.0, 1.0)
+        (Grade(1e-3, 0.02, 0.3, 0.4, *[1.0] * 4),), (8.0,) * 4, (5.0, 1.0, 1.0, 1.0)
     )
     moved_share: float = 0.15
     shape: ShapePrior = ShapePrior(weights=(1.0, 1.0), most=(150.0, 150.0), relief_weight=1.0, most_relief=8.0)
-    dent: DentPrior = DentPrior(least_mm=1.5, depth_mm=3.0)  # Its depth is that of the change in one fit.
+    dent: DentPrior = DentPrior(least_mm=2.0, depth_mm=3.0)  # Its depth is that of the change in one fit.
+    most_dents: int = 2
     drift: Drift = Drift()
     change: Explanation = Explanation(scale=(0.0, 1e-4), deformation=0.03)
     rigid: Explanation = Explanation(scale=(0.0, 1e-4), deformation=1e-4)
     cover: Explanation = Explanation(scale=(0.0, 1e-4), cover_mm=(0.0, 4.0), relief_mm=(0.0, 1.0), deformation=0.03)
-    step: tuple[float, float] = (0.01, 1.0)  # from one fit to the next, where the view leaves it open: rad and mm
-    still_mm: float = 1.0  # That step grows in proportion for a surface that has moved further.
+    still_mm: float = 1.0  # The damping loosens in proportion for a surface that has moved further.
     momentum: float = 0.8  # the share of the last frame's motion that is expected again
     gate_mm: float = 5.0  # how far from its site a point may be
     wide_gates_mm: tuple[float, ...] = (15.0, 15.0, 10.0, 8.0)
     settled_mm: float = 1.2  # Sites that were further off are looked at again after the fit.
     continues_mm: float = 2.5  # A new site is on the liver if it is this near to where its neighbours put it.
-    least_sites: int = 15
-    most_dents: int = 2
+    least_sites: int = 18
     wide_view_share: float = 0.15  # of the surface: a view that is enough to find the liver again near its last pose
     least_visible_afresh: float = 0.6
     longest_blind_s: float = 1.5  # after which a close-up with no tf needs a search
     least_misfit_mm: float = 0.5  # that is worth a question
+    rigid_mm: float = 0.3  # With less deformation and misfit than this, no cover is tried.
     least_cover_mm: float = 1.5
+    close_up_odds: float = 15.0  # against a cover, in a view so small that a camera's error looks like one
     temper: float = 15.0  # as for the bounds
     per_cover: float = 2.5  # the factor on a possible cover's variance
     stale_mm: float = 2.0  # After this much deformation, a new registration is wanted.
     least_gain: float = 1.06  # And once this much more of the surface has been seen.
-    uncertainty: float = 2.0  # the factor on the standard deviations of what the frames measure
+    least_narrower: float = 1.2  # One whose bounds are this much narrower is taken in any case.
+    uncertainty: float = 1.5  # the factor on the standard deviations of what the frames measure
     per_misfit: float = 2.5  # Inside, tissue moves several times what a fit leaves unexplained.
-    rigid_mm: float = 0.3
-    sites: int = 1200
-    whole: float = 0.3
-    close_odds: float = 15.0
-    scale_per_mm: float = 1.0
-    most_blend_mm: float = 1.2
     blend: float = 0.85  # what is left of the step to a new registration after each frame
+    most_blend_mm: float = 1.2  # in one frame
 
 
 class Placement(NamedTuple):
@@ -261,7 +268,7 @@ class Mapping(NamedTuple):
     gate_mm: float = 4.0  # along a ray: a mapped point that is further from the frame's surface is not on it
     most_weight: float = 20.0  # in frames, so that the map follows a surface that moves slowly
     least_weight: float = 3.0  # A point that was seen less often is not kept once it is out of view.
-    coarsest: float = 4.0
+    coarsest: float = 4.0  # What is seen with this many times the near part's error is not added.
     least_overlap: float = 0.3  # of a hand-held camera's frame, with the map
     most_contradicted: float = 0.4  # of the map in view, beyond which the scene has changed
     least_gain: float = 1.15  # A map that is not this much larger than the frame leaves the search to the frame.
@@ -271,6 +278,39 @@ class Mapping(NamedTuple):
     with_tf: Placement = Placement(0.005, 1.5, 1.0)
     hand_held: Placement = Placement(0.02, 2.0, 0.25)
     most_slide_mm: float = 8.0  # the uncertainty at which a hand-held camera's map starts anew
+
+
+class Probing(NamedTuple):
+    most_points: int = 240  # on surfaces, that are fitted
+    wary_mm: tuple[float, ...] = (4.0, 2.5, 1.5, 0.5, 0.0, 0.0)  # the further noise that each round allows them
+    shared: float = 0.4  # of their noise: a tool's calibration, which no number of points averages away
+    outlier_chi2: tuple[float, float] = (
+        9.0,
+        11.3,
+    )  # for a point on a surface and for a landmark: 0.3% and 1% of good ones
+    wrong_share: float = 0.1
+    anywhere_mm: float = 150.0  # the side of the cube that a wrong point lies in
+    # Of the model's error, this share of the variance differs from place to place, over this length.
+    local_share: float = 0.75
+    local_length_mm: float = 45.0
+    centres: int = 24
+    fit_error_mm: float = (
+        4.5  # along each axis: how far from a landmark a right fit places it, and a fit of another liver
+    )
+    other_liver_mm: float = 14.0
+    # With no camera:
+    deformation: float = 1.3  # in units of the simulations' usual size
+    model_error_mm: float = 2.2
+    odds: tuple[float, float, float] = (
+        -3.0,
+        2.0,
+        0.0,
+    )  # of the liver against its mirror image, a scale and another liver
+    camera_points: int = 40  # of a view that did not register, and their noise
+    scan_noise_mm: float = 2.0
+    # Live, a point's noise grows by this much of the deformation since it was taken, and if tracking was broken.
+    per_deformation: float = 0.3
+    untracked_mm: float = 2.5
 
 
 class Confirmation(NamedTuple):
@@ -294,6 +334,7 @@ class Settings(NamedTuple):
     null_model: NullModel = NullModel()
     verdict: VerdictSettings = VerdictSettings()
     bounds: BoundSettings = BoundSettings()
+    probing: Probing = Probing()
     mapping: Mapping = Mapping()
     tracking: Tracking = Tracking()
     confirmation: Confirmation = Confirmation()

@@ -25,6 +25,7 @@ class Reason(str, Enum):
     SCALE = "scale"
     COVERED = "covered"
     WIDE_BOUND = "wide_bound"
+    PROBE = "probe"
     FAILED = "failed"
     UNCONFIRMED = "unconfirmed"
     SEARCHING = "searching"
@@ -51,6 +52,7 @@ class Evidence(NamedTuple):
     over_covered: float
     over_another_liver: float
     over_any_surface: float
+    landmarks: float = 0.0  # what measured landmarks add to the odds that this is the patient's liver
 
     def score(self, calibration: Calibration) -> float:
         """The log odds that this is the patient's liver."""
@@ -59,7 +61,7 @@ class Evidence(NamedTuple):
         margins = [self.over_another_liver, np.arcsinh(self.over_any_surface / 15), alone]
         doubts = np.log([min(off_mm, 12) + 1, max(self.deformation / settings.free_deformation, 1)])
         through = np.clip(self.see_through_share, *settings.see_through) - settings.usual_see_through
-        return float(np.dot(settings.weights, [1, *margins, *doubts, through]))
+        return float(np.dot(settings.weights, [1, *margins, *doubts, through])) + self.landmarks
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,9 @@ def too_wide(calibration: Calibration, bounds_mm: Sequence[float], most_mm: floa
     if not bounds_mm[0] <= calibration.settings.bounds.most_mean_mm:
         return Verdict(Reason.WIDE_BOUND, f"the liver may be {bounds_mm[0]:.0f} mm from where it seems; {_SHOW_MORE}")
     if not np.max(bounds_mm) <= most_mm:
-        above = f"an error bound of {max(bounds_mm):.1f} mm is above max_error_bound_mm ({most_mm:g})"
+        above = (
+            f"an error bound of {np.ceil(10 * max(bounds_mm)) / 10:.1f} mm is above max_error_bound_mm ({most_mm:g})"
+        )
         return Verdict(Reason.WIDE_BOUND, f"{above}; look closer to the targets")
     return None
 
@@ -117,6 +121,8 @@ def refusal(code: Reason, **figures: float) -> Verdict:
 
 _ADVICE = {
     Reason.NO_DATA: "too few points on anything like a liver: {least} are needed; check the crop and the units",
+    Reason.PROBE: "{left_out} of {count} probe points disagree with the rest: "
+    "check their names, frame and unit, or clear them",
     Reason.FAILED: "the fit failed on this scan",
     Reason.NOT_A_LIVER: "the scan is not this liver, or a featureless part of it: "
     f"any smooth surface fits as well; {_SHOW_MORE}",

@@ -16,6 +16,7 @@ _ADVICE = {
     "covered": "Lift the drape, gauze or fat off the liver.",
     "out_of_view": "Aim the camera at the liver again, and clear hands and instruments from the view.",
     "moved": "Keep the liver in view and still, until the next search finds it.",
+    "probe": "Check the probe points' names, frame and unit. Clear them, and take them again.",
     "failed": "Try another view.",
     "searching": "Keep the liver in view until a search ends.",
     "frozen": "Release the pose, so that it is checked against the camera again.",

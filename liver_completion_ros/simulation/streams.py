@@ -96,7 +96,7 @@ class Laparoscope:
         )
         error = Rotation.from_rotvec(0.5 * unit(rng.normal(size=3)), degrees=True).as_matrix()
         self._T_error = rigid(error, 1.5 * unit(rng.normal(size=3))) if has_tf else None
-        self._phase_s, self._tremor = rng.uniform(0, BREATH_S), rng.uniform([[0.3], [0]], [[1.5], [1]], (2, 6))
+        self._phase_s, self._tremor = rng.uniform(0, BREATH_S), (rng.uniform(0.3, 1.5, 6), rng.random(6))
 
         self._has_instrument = rng.random() < 0.5
 

@@ -1,0 +1,68 @@
+"""registration_node's probe points and new targets: their topics and services, and the targets' names."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from geometry_msgs.msg import PointStamped
+from rclpy.qos import DurabilityPolicy, QoSProfile
+from std_msgs.msg import String
+from std_srvs.srv import Trigger
+from visualization_msgs.msg import Marker
+
+from liver_completion_ros.live.follower import Follower
+from liver_completion_ros.live.settings import ProbeSettings
+from liver_completion_ros.messages.pointers import Pointers
+from liver_completion_ros.messages.transform_tree import TransformTree
+from liver_completion_ros.nodes.base import LiverNode
+from liver_completion_ros.nodes.intake import Intake
+
+_TOPICS = "liver/probe", "liver/add_target", "liver/clicked_point"
+_QUEUED = 200
+
+
+class PointerInputs:
+    def __init__(self, node: LiverNode) -> None:
+        latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+        self._node, self._names = node, node.create_publisher(String, "liver/target_names", latched)
+        for request in "list_probe", "clear_probe":
+            node.create_service(Trigger, f"liver/{request}", partial(self._serve, request))
+
+    def start(self, follower: Follower, liver_frame: str) -> None:
+        node, self._follower = self._node, follower
+        self._tree, self._has_tf = TransformTree(), False
+        self._intake = Intake[Callable[[], None], None](node, lambda take: take(), self._announce, newest_only=False)
+        pointers = Pointers(follower, self._tree, liver_frame)
+        takers = lambda marker: pointers.probe(marker, node.settings[ProbeSettings]), pointers.target, pointers.click
+        for kind, topic, take in zip((Marker, Marker, PointStamped), _TOPICS, takers, strict=True):
+            node.listen(kind, topic, partial(self._on_message, take), _QUEUED)
+        self._announced: tuple[str, ...] | None = None
+        self._announce()
+
+    def stop(self) -> None:
+        self._intake.close()
+
+    def beat(self) -> None:
+        """A robot's /tf is a load on every frame, so it is read only once someone may send a point."""
+        if not self._has_tf and any(
+            self._node.count_publishers(self._node.resolve_topic_name(each)) for each in _TOPICS
+        ):
+            self._intake.listen_to_tf(self._tree)
+            self._has_tf = True
+
+    def _on_message(self, take: Callable[[Any], None], message: Any) -> None:
+        self.beat()
+        self._intake.add(partial(take, message))
+
+    def _announce(self, _: None = None) -> None:
+        if self._announced != (names := self._follower.targets.names):
+            self._announced = names
+            self._names.publish(String(data=json.dumps(names)))
+
+    def _serve(self, request: str, _: Trigger.Request, reply: Trigger.Response) -> Trigger.Response:
+        if not self._node.active:
+            return Trigger.Response(message="registration_node is not active")
+        if request == "clear_probe":
+            self._follower.probe.clear()
+        return Trigger.Response(success=True, message=json.dumps([row._asdict() for row in self._follower.probe.rows]))
