@@ -369,7 +369,7 @@ def test_a_completion_waits_for_its_patch(rig, scene):
     assert rig.follower.next_search() is None
     rig.show(scene.frame().xyz_m, stamp_ns=2)
     rig.show(scene.frame().xyz_m, stamp_ns=3)
-    assert rig.follower.next_search().frame.stamp_ns == 2
+    assert rig.follower.next_search().tick.frame.stamp_ns == 2
 
 
 def test_freeze_release_register_again_and_reset(rig, scene):

@@ -20,9 +20,7 @@ def register(
     landmarks: LandmarksFile = None,
     probe: Annotated[
         Path | None,
-        typer.Option(
-            help="Stylus or ultrasound points as name,x,y,z, in the scan's frame and unit. Three landmarks need no scan."
-        ),
+        typer.Option(help="Stylus or ultrasound points as name,x,y,z, in the scan's frame and unit."),
     ] = None,
     probe_accuracy: Annotated[
         tuple[float, float, float] | None,

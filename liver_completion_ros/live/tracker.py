@@ -130,7 +130,9 @@ class Tracker:
 
     def _is_close_up(self, reading: Reading) -> bool:
         own, known = self._own, self._reference.known
-        return len(reading.seen) < min(own.least_visible_afresh * known.sum(), own.wide_view_share * len(known))
+        return len(reading.seen) + reading.hidden + reading.through < min(
+            own.least_visible_afresh * known.sum(), own.wide_view_share * len(known)
+        )
 
     def _doubt(self, change: Change, settings: TrackingSettings, tick: Tick, wide: bool) -> Verdict | None:
         """A fit that does not carry on from the last frame is a fresh claim, and needs more evidence."""

@@ -40,6 +40,8 @@ class SyntheticScene:
     `turn` swings it about the liver's middle. `opening_mm` are the half-widths of an incision above the liver.
     """
 
+    _background: np.ndarray  # each pixel's depth to all but the liver
+
     def __init__(
         self,
         anatomy: Anatomy,
@@ -83,7 +85,7 @@ class SyntheticScene:
         self._eye, self._rays = T_table_camera[:3, 3], self._pixels @ T_table_camera[:3, :3].T
         self._T_camera_table = invert(T_table_camera)
         organs = (self._ellipsoid_depths(*organ) for organ in self._organs)
-        self._background: np.ndarray = np.min([self._plane_depths(self._table_mm), *organs], axis=0)
+        self._background = np.min([self._plane_depths(self._table_mm), *organs], axis=0)
 
     def frame(
         self,
