@@ -160,8 +160,9 @@ def test_a_drape_10_mm_above_gives_no_wrong_pose(demo_bundle, scene, share, rate
     T = rig.lock_on(scene)
     poses = [rig.show(scene.frame(drape_mm=10.0, drape_share=share).xyz_m) for _ in range(4)]
     assert all(pose is None or rig.error_mm(pose, T) < 1.5 for pose in poses)
-    if share == 0.5:
-        assert (poses[-1].bounds_mm > 1.05 * BOUND_MM).all()
+    if share == 0.5:  # The longer a part is hidden, the more it may have changed.
+        later = [rig.show(scene.frame(drape_mm=10.0, drape_share=share).xyz_m) for _ in range(2 * rate_hz)][-1]
+        assert later.bounds_mm.mean() > 1.1 * BOUND_MM and (later.bounds_mm > poses[0].bounds_mm).all()
     if share >= 0.9:
         assert poses == [None] * 4
     assert rig.error_mm(rig.show(scene.frame().xyz_m), T) < 1.0
@@ -330,6 +331,8 @@ def test_the_covariance_turns_with_the_liver(rig, scene):
 def test_a_pose_whose_bound_outgrows_the_limit_is_withheld(rig, scene):
     rig.lock_on(scene)
     rig.registrar.options = RegistrationOptions(max_error_bound_mm=1.05 * BOUND_MM)
+    assert rig.show(scene.frame().xyz_m) is not None
+    rig.now_s += 2
     assert rig.show(scene.frame(drape_mm=10.0, drape_share=0.4).xyz_m) is None
     assert "max_error_bound_mm" in rig.status.reason
 
@@ -360,7 +363,7 @@ def test_stamps_may_jump_back_or_stand_still_and_memory_stays_bounded(rig, scene
         pose = rig.show(xyz_m, stamp_ns=stamp_ns)
         assert pose.stamp_ns == stamp_ns
         assert rig.error_mm(pose, T) < 0.5
-    assert len(rig.follower._frames) == KEPT_FRAMES
+    assert len(rig.follower._ticks) == KEPT_FRAMES
 
 
 def test_a_completion_waits_for_its_patch(rig, scene):

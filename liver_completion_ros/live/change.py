@@ -13,6 +13,7 @@ from liver_completion_ros.registration.gauss_newton import Anchor
 from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.registrar import Registrar
 
+_MOST_LOOKS = 5
 _DENT_SITES = 3  # A dent with fewer sites seen on it is left as it was.
 _LEVER_MM = 100.0  # takes a shift of the surface to the turn that could have caused it
 
@@ -48,25 +49,34 @@ class ChangeFitter:
         wide: bool,
         damping: tuple[float, float],
     ) -> Change | None:
-        """None if too little is seen. A `wide` fit first reaches, rigidly, for a liver that has moved far."""
+        """None if too little is seen, or within reach. A `wide` fit first reaches, rigidly, for a liver that has moved far."""
         own, liver, surprise_mm = self._own, expected, None
         camera = own.moved_camera if self._reference.is_seen_anew(viewpoint, expected) else own.camera
         if camera != self._priors.camera:
             self._priors, self._fielded = self._priors._replace(camera=camera), self._fielded[:0]
-        for gate_mm in (*own.wide_gates_mm * wide, *[own.gate_mm] * 3):
+        reaches, before_mm = [*own.wide_gates_mm * wide], np.inf
+        for looks in range(len(reaches) + _MOST_LOOKS, 0, -1):
+            gate_mm = reaches.pop(0) if (is_reaching := bool(reaches)) else own.gate_mm
             reading, T = self._reference.look(cloud, viewpoint, liver, gate_mm), liver.fit.T_preop_scan
-            if len(reading.seen) < own.least_sites:
+            if len(reading.seen) < own.least_sites or (not wide and reading.see_through_share > own.out_of_reach):
                 return None
             moved_mm = self._beyond_noise(reading, reading.heights_mm)
             damper = (np.repeat(damping, 3) * max(moved_mm / own.still_mm, 1)) ** -2.0
-            if gate_mm > own.gate_mm:
+            # A bend would take up a large motion before the pose could, and then keep it.
+            if is_reaching or (surprise_mm is None and own.settled_mm < moved_mm < 0.8 * before_mm and looks > 2):
+                before_mm = np.inf if is_reaching else moved_mm
                 rigid = Liver(Hypothesis(own.rigid, T, liver.fit.coefficients), liver.dents)
                 T = self.fit(reading, rigid, Anchor(T, np.diag(damper)), liver.fit.coefficients).T_preop_scan
                 liver = liver._replace(fit=replace(liver.fit, T_preop_scan=T))
                 continue
             if surprise_mm is None:
                 surprise_mm = self._beyond_noise(reading, reading.less_rigid_motion())
-                recall = self._jolted(recall, self.step(last.fit, expected.fit), moved_mm, surprise_mm)
+                recall = self._jolted(
+                    recall,
+                    self.step(last.fit, expected.fit),
+                    moved_mm + np.linalg.norm(self.step(expected.fit, liver.fit)[3:6]),
+                    surprise_mm,
+                )
                 if len(scales := liver.fit.scales.copy()):  # From near none, the evidence would not find a bend.
                     scales[[BROAD, FINE]] = np.maximum(scales[[BROAD, FINE]], own.drift.shape_per_mm * surprise_mm)
                     liver = liver._replace(fit=replace(liver.fit, scales=scales))
@@ -87,7 +97,7 @@ class ChangeFitter:
         before, normals = self._reference.placed(self._registered, reading.seen)
         if ((reading.points - before) * normals).sum(axis=1).max() < own.least_cover_mm:
             return None
-        cover = self.fit(reading, Liver(Hypothesis(own.cover, bare.T_preop_scan, bare.coefficients), change.dents))
+        cover = self.fit(reading, Liver(Hypothesis(own.cover, bare.T_preop_scan, self._about), change.dents))
         if cover.log_evidence - bare.log_evidence > -own.temper:  # It was not held to what is recalled, so nor is this.
             bare = max(bare, self.fit(reading, change.liver), key=lambda fit: fit.log_evidence)
         return cover, cover.log_evidence - bare.log_evidence
@@ -161,4 +171,5 @@ class ChangeFitter:
 
     def _beyond_noise(self, reading: Reading, heights_mm: np.ndarray) -> float:
         variances = reading.variances + self._reference.variances[reading.seen]
-        return float(np.sqrt(max(np.mean(heights_mm**2 - variances), 0)))
+        chance = np.sqrt(2 * np.mean(variances**2) / len(variances))  # of the mean square, by noise alone
+        return float(np.sqrt(max(np.mean(heights_mm**2 - variances) - chance, 0)))

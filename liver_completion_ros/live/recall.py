@@ -40,8 +40,19 @@ class Recall(NamedTuple):
     def stepped(self, step: np.ndarray) -> "Recall":
         return self._replace(slope=self.slope + self.information @ step)
 
-    def plus(self, other: "Recall", weight: float = 1.0) -> "Recall":
-        return Recall(self.information + weight * other.information, self.slope + weight * other.slope)
+    def plus(self, other: "Recall") -> "Recall":
+        return Recall(self.information + other.information, self.slope + other.slope)
+
+    def renewed(self, frame: "Recall", share: float) -> "Recall":
+        """With this share of a new frame, which displaces what was known of the same things.
+
+        Frames of one view share their errors, and all share those of the registered one. So however long a view
+        lasts, it is recalled with half the information of one frame: there, A = 3 A (A + B)^-1 B.
+        """
+        share, both = min(share, 1 / 3), frame.information + self.information + 1e-6 * np.eye(len(self.slope))
+        displaced = 3 * frame.information @ np.linalg.solve(both, np.column_stack([self.information, self.slope]))
+        information = self.information + share * (frame.information - (displaced[:, :-1] + displaced[:, :-1].T) / 2)
+        return Recall(information, self.slope + share * (frame.slope - displaced[:, -1]))
 
     def anchor(self, T_preop_scan: np.ndarray, coefficients: np.ndarray, damper: np.ndarray) -> Anchor:
         """Given the fit that it is a step from. The `damper` is a further precision on that fit's pose."""

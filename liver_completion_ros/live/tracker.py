@@ -64,21 +64,29 @@ class Tracker:
         recall = self._recall.loosened(self._drift(motion.drift, seconds))
         self.blend.fade()
         for wide in (False, True):
-            step = own.momentum * self._velocity * min(seconds, _LONGEST_GUESS_S) * (self.is_following and not wide)
-            T = moved_about(step, self.fitted.pivot) @ last.fit.T_preop_scan
-            expected = Liver(
-                replace(last.fit, T_preop_scan=T, coefficients=last.fit.coefficients + step[6:]), last.dents
-            )
+            expected = last if wide else self._expected(tick.frame.points, viewpoint, seconds)
             change = self._fitter.follow(tick.frame.points, viewpoint, expected, last, recall, wide, motion.damping)
             if change is None:
-                found: Verdict | None = _UNSEEN
-            elif not (found := self._doubt(change, settings, tick, wide) or self._move_on(change, tick, wide)):
+                continue
+            if not (found := self._doubt(change, settings, tick, wide) or self._move_on(change, tick, wide)):
                 return self.refresh()
-            doubt = doubt or found
-            if found and found.code is Reason.COVERED:
+            if found.code is Reason.COVERED:
+                doubt = found
                 break
+            doubt = doubt or found
         self.is_following = False
-        return doubt
+        return doubt or _UNSEEN
+
+    def _expected(self, cloud: np.ndarray, viewpoint: np.ndarray | None, seconds: float) -> Liver:
+        """Going on as in the last frame, unless the liver has plainly stopped."""
+        own, last = self._own, self._last
+        step = own.momentum * self._velocity * min(seconds, _LONGEST_GUESS_S) * self.is_following
+        T = moved_about(step, self.fitted.pivot) @ last.fit.T_preop_scan
+        moved = Liver(replace(last.fit, T_preop_scan=T, coefficients=last.fit.coefficients + step[6:]), last.dents)
+        if self.blend.moves_mm(step).mean() < own.settled_mm:
+            return moved
+        still, going = (self._reference.look(cloud, viewpoint, each, own.wide_gates_mm[0]) for each in (last, moved))
+        return last if still.off_mm < own.stopped_share * going.off_mm else moved
 
     def refresh(self) -> Verdict | None:
         """Makes the pose, and says if its bounds are too wide."""
@@ -145,17 +153,24 @@ class Tracker:
         ):
             return Verdict(Reason.OUT_OF_VIEW, f"{1 - reading.unhidden_share:.0%} of the liver in view is hidden")
         # Offsets that came from the camera, not the tissue, may differ as much again in the next frame.
-        most_mm, misfit_mm = np.hypot(settings.max_misfit_mm, self._offset_rms_mm), change.misfit_mm
-        seconds = tick.time_s - self._tick.time_s
-        if is_close_up and not tick.has_tf:
-            if seconds > own.longest_blind_s:
-                return _NEEDS_A_SEARCH
-            misfit_mm = max(misfit_mm, change.surprise_mm)  # Any part of a liver can be bent to fit a small view.
-        if self._misfits_mm and (not self.is_following or (is_close_up and (wide or seconds > _LONGEST_GUESS_S))):
-            most_mm = min(most_mm, np.hypot(1.4 * self._misfits_mm[1], own.least_misfit_mm))
-        if not misfit_mm <= most_mm:
-            off = f"the surface is {misfit_mm:.1f} mm off its last shape"
-            return Verdict(Reason.MOVED, f"{off}: it has moved, deformed or is covered")
+        most_mm, seconds = np.hypot(settings.max_misfit_mm, self._offset_rms_mm), tick.time_s - self._tick.time_s
+        may_slide, (_, usual_mm) = is_close_up and not tick.has_tf, self._misfits_mm or (0.0, most_mm)
+        if may_slide and seconds > own.longest_blind_s:
+            return _NEEDS_A_SEARCH
+        offs_mm = [(change.misfit_mm, most_mm)]
+        if wide or not self.is_following or (may_slide and seconds > _LONGEST_GUESS_S):
+            # A liver can be bent to fit a cover, or another part of itself. Only a search can tell.
+            bend_mm = own.least_misfit_mm if may_slide else own.most_bend_afresh_mm
+            offs_mm += [
+                (change.misfit_mm, np.hypot(1.4 * usual_mm, own.least_misfit_mm)),
+                (change.surprise_mm, np.hypot(1.4 * usual_mm, bend_mm)),
+            ]
+        elif may_slide:
+            offs_mm.append((change.surprise_mm, most_mm))
+        for off_mm, allowed_mm in offs_mm:
+            if not off_mm <= allowed_mm:
+                off = f"the surface is {off_mm:.1f} mm off its last shape"
+                return Verdict(Reason.MOVED, f"{off}: it has moved, deformed or is covered")
         return None
 
     def _move_on(self, change: Change, tick: Tick, wide: bool) -> Verdict | None:
@@ -176,7 +191,7 @@ class Tracker:
             covariance += own.per_cover * expit(lead / own.temper - is_close_up) * np.outer(step, step)
 
         seconds = max(tick.time_s - self._tick.time_s, 1e-3)
-        self._recall = change.recall.plus(measured, min(seconds / own.drift.shared_s, 1))
+        self._recall = change.recall.renewed(measured, seconds / own.drift.shared_s)
         self._velocity = self._fitter.step(self._last.fit, fit) / seconds * (self.is_following and not wide)
         first_mm, usual_mm = self._misfits_mm or (change.misfit_mm, change.misfit_mm)
         self._misfits_mm = [first_mm, usual_mm + 0.3 * (change.misfit_mm - usual_mm)]

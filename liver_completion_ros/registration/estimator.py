@@ -97,7 +97,7 @@ class Estimator:
             BORDER: edges * fields.at_border * ~is_ray,
             DENT: (-dent.shapes(places) if (dent := observations.dent) else places[:, :0]).astype(f32),
             COVER: np.ones(is_ray.shape, f32),
-            RELIEF: fields.smooth(settings.shape.relief_spectrum, level.smooth_shapes),
+            RELIEF: fields.smooth(settings.shape.relief_spectrum, level.relief_shapes or level.smooth_shapes),
         }
         along = rays.places[:, None] + RAY_SAMPLES_MM[:, None] * rays.directions[:, None]
         sights = np.empty((0, 3)) if observations.view is None else unit(observations.view.viewpoint - points)

@@ -58,6 +58,7 @@ class Level(NamedTuple):
     least_iterations: int
     most_iterations: int
     wary_mm: float  # the first steps allow this much noise, for a point that seems an outlier may only be misplaced
+    relief_shapes: int = 0  # if not as many as the smooth ones
 
 
 class Levels(NamedTuple):
@@ -205,14 +206,14 @@ class Drift(NamedTuple):
     shape: float = 0.2  # after one second, in units of the simulations' usual size
     most_shape: float = 0.7  # after any time
     shape_per_mm: float = 1.0  # and at once, for each mm by which the surface in view has just bent
-    shared_s: float = 0.5  # Frames share their errors, so those of this long count as one.
+    shared_s: float = 0.5  # in which a view is taken into what is recalled
 
 
 class Tracking(NamedTuple):
     """The priors are those of the change since a registration. They start near none, and may grow far."""
 
     sites: int = 1200  # over the whole surface
-    level: Level = Level(0, 0, 0.0, 1200, 80, 20, 0, 0, 2, 5, 0.0)
+    level: Level = Level(0, 0, 0.0, 1200, 80, 20, 0, 0, 2, 5, 0.0, 64)
     noise: Noise = Noise(least_mm=0.08)
     # A camera that has stayed where it was makes the same errors again. One that has moved, by this share of its
     # range, makes new ones.
@@ -221,7 +222,13 @@ class Tracking(NamedTuple):
         (Grade(1e-3, 0.02, 0.3, 0.4, *[1.0] * 4),), (8.0,) * 4, (5.0, 1.0, 1.0, 1.0)
     )
     moved_share: float = 0.15
-    shape: ShapePrior = ShapePrior(weights=(1.0, 1.0), most=(150.0, 150.0), relief_weight=1.0, most_relief=8.0)
+    shape: ShapePrior = ShapePrior(
+        relief_spectrum=((12.0, 0.1), (22.0, 0.3), (55.0, 0.6)),
+        weights=(1.0, 1.0),
+        most=(150.0, 150.0),
+        relief_weight=1.0,
+        most_relief=8.0,
+    )
     dent: DentPrior = DentPrior(least_mm=2.0, depth_mm=3.0)  # Its depth is that of the change in one fit.
     most_dents: int = 2
     drift: Drift = Drift()
@@ -230,8 +237,10 @@ class Tracking(NamedTuple):
     cover: Explanation = Explanation(scale=(0.0, 1e-4), cover_mm=(0.0, 4.0), relief_mm=(0.0, 1.0), deformation=0.03)
     still_mm: float = 1.0  # The damping loosens in proportion for a surface that has moved further.
     momentum: float = 0.8  # the share of the last frame's motion that is expected again
+    stopped_share: float = 0.6  # unless the frame is this much nearer to the last one
     gate_mm: float = 5.0  # how far from its site a point may be
     wide_gates_mm: tuple[float, ...] = (15.0, 15.0, 10.0, 8.0)
+    out_of_reach: float = 0.2  # With this share of the sites seen through, only the wide gates can find the liver.
     settled_mm: float = 1.2  # Sites that were further off are looked at again after the fit.
     continues_mm: float = 2.5  # A new site is on the liver if it is this near to where its neighbours put it.
     least_sites: int = 18
@@ -239,6 +248,7 @@ class Tracking(NamedTuple):
     least_visible_afresh: float = 0.6
     longest_blind_s: float = 1.5  # after which a close-up with no tf needs a search
     least_misfit_mm: float = 0.5  # that is worth a question
+    most_bend_afresh_mm: float = 1.0  # of the surface, in a fit that does not carry on from the last frame
     rigid_mm: float = 0.3  # With less deformation and misfit than this, no cover is tried.
     least_cover_mm: float = 1.5
     close_up_odds: float = 15.0  # against a cover, in a view so small that a camera's error looks like one
