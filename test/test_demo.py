@@ -5,6 +5,7 @@ import pytest
 pytest.importorskip("rclpy", reason="needs ROS 2: source it, or run `make setup`")
 
 from matplotlib.image import imread
+from PIL import Image
 
 from liver_completion_ros.test_rig.benchmark import Stream, benchmark_nodes
 from liver_completion_ros.test_rig.demo import run_demo
@@ -13,9 +14,12 @@ from liver_completion_ros.test_rig.demo import run_demo
 def test_the_demo_registers_and_draws(tmp_path):
     figures = run_demo(tmp_path)
     assert figures["TRE of the deformed targets (mm)"] < 8
+    assert figures["The pressed tumour's error (mm)"] < 0.7 * figures["The same under tf alone (mm)"]
     assert (tmp_path / "simulated_scans/metadata.yaml").is_file()
-    for panel in range(3):
-        assert imread(tmp_path / "demo.png")[50:, 400 * panel : 400 * (panel + 1), :3].std() > 0.1
+    last = imread(tmp_path / "demo.png")
+    for view in last[100:, :640], last[40:288, 900:], last[330:540, 900:]:
+        assert view.std(axis=(0, 1)).max() > 0.1
+    assert Image.open(tmp_path / "demo.gif").n_frames > 10
 
 
 def test_the_benchmark_follows_a_breathing_liver(demo_bundle_path):

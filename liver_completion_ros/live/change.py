@@ -49,7 +49,7 @@ class ChangeFitter:
         wide: bool,
         damping: tuple[float, float],
     ) -> Change | None:
-        """None if too little is seen, or within reach. A `wide` fit first reaches, rigidly, for a liver that has moved far."""
+        """None if too little is within reach. A `wide` fit first reaches, rigidly, for a liver that has moved far."""
         own, liver, surprise_mm = self._own, expected, None
         camera = own.moved_camera if self._reference.is_seen_anew(viewpoint, expected) else own.camera
         if camera != self._priors.camera:
@@ -71,14 +71,11 @@ class ChangeFitter:
                 continue
             if surprise_mm is None:
                 surprise_mm = self._beyond_noise(reading, reading.less_rigid_motion())
-                recall = self._jolted(
-                    recall,
-                    self.step(last.fit, expected.fit),
-                    moved_mm + np.linalg.norm(self.step(expected.fit, liver.fit)[3:6]),
-                    surprise_mm,
-                )
+                bent_mm = np.sqrt(max(surprise_mm**2 - 2 * camera.grades[0].smooth_mm ** 2, 0))  # beyond its errors
+                shift_mm = moved_mm + np.linalg.norm(self.step(expected.fit, liver.fit)[3:6])
+                recall = self._jolted(recall, self.step(last.fit, expected.fit), shift_mm, bent_mm)
                 if len(scales := liver.fit.scales.copy()):  # From near none, the evidence would not find a bend.
-                    scales[[BROAD, FINE]] = np.maximum(scales[[BROAD, FINE]], own.drift.shape_per_mm * surprise_mm)
+                    scales[[BROAD, FINE]] = np.maximum(scales[[BROAD, FINE]], own.drift.shape_per_mm * bent_mm)
                     liver = liver._replace(fit=replace(liver.fit, scales=scales))
             anchor = recall.stepped(self.step(expected.fit, liver.fit)).anchor(T, liver.fit.coefficients, damper)
             fit, start = self._with_dents(reading, liver, anchor)
@@ -119,10 +116,10 @@ class ChangeFitter:
         moved = step_about(end.T_preop_scan @ invert(start.T_preop_scan), self._pivot)
         return np.concatenate([moved, end.coefficients - start.coefficients])
 
-    def _jolted(self, recall: Recall, expected: np.ndarray, moved_mm: float, surprise_mm: float) -> Recall:
+    def _jolted(self, recall: Recall, expected: np.ndarray, moved_mm: float, bent_mm: float) -> Recall:
         """What is seen to move may move as much out of sight. The recalled pose goes along with the `expected` step."""
         shift_mm = moved_mm + np.linalg.norm(expected[3:6])
-        bend = self._own.drift.shape_per_mm * surprise_mm + np.abs(expected[6:]).max()
+        bend = self._own.drift.shape_per_mm * bent_mm + np.abs(expected[6:]).max()
         recall = recall.loosened(np.repeat([shift_mm / _LEVER_MM, shift_mm, bend], [3, 3, len(self._about)]))
         return recall.stepped(np.concatenate([np.zeros(6), expected[6:]]))
 

@@ -16,12 +16,12 @@ def guidance(registrar: Registrar, found: Registration) -> tuple[float, str]:
     evidence, estimate, anterior = found.evidence, found.unchecked, registrar.bundle.anatomy.anterior
     if evidence is None or estimate is None:
         return 0.0, ""
-    seen = f"about {np.floor(100 * evidence.visible_share):.0f}% of the liver has been seen"
+    seen = f"{np.floor(100 * evidence.visible_share):.0f}% of the liver has been seen"
     if (
         evidence.is_mirrored
         or min(evidence.over_elsewhere, evidence.over_other_hand, evidence.over_any_surface) < _LEAST_LEAD
     ):
-        return evidence.visible_share, f"{seen}: sweep across it"
+        return evidence.visible_share, f"at most {seen}: sweep across it"
     model, points = registrar.model, estimate.origins(thin(found.liver_points, 1000))
     front = model.vertices[model.hubs][model.normals[model.hubs] @ anterior > 0.3]
     unseen = front[KDTree(points).query(front)[0] > _SEEN_MM]

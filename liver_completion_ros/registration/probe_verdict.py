@@ -1,6 +1,7 @@
 """A registration given probe points too; and one from probe points alone, where a camera has nothing to say."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -84,14 +85,15 @@ def _alone(registrar: Registrar, probe: Probe) -> tuple[Probed, Verdict | None]:
 def _from_landmarks(registrar: Registrar, probe: Probe, explanation: Explanation = Explanation()) -> Probed:  # noqa: B008
     """With the simulations' prior, and none on the pose."""
     own, prior = registrar.settings.probing, registrar.prior
-    coefficients, deviations = np.zeros(prior.modes.shape[2]), np.full(6 + prior.modes.shape[2], own.deformation)
-    coefficients[0], deviations[9:] = explanation.scale[0], deviations[9:] * explanation.deformation
-    deviations[:9] = *[0.5] * 3, *[50.0] * 3, explanation.scale[1], 0, 0
+    count, pivot = prior.modes.shape[2], probe.landmarks.mean(axis=0)
     model_error_mm = registrar.calibration.bound_scale * float(np.hypot(own.model_error_mm, explanation.relief_mm[1]))
-    starts = (
-        Estimate(
-            prior, invert(seed), coefficients, np.diag(deviations**2), probe.landmarks.mean(axis=0), model_error_mm
+    fits = []
+    for seed, size in product(landmark_seeds(probe)[: 1 + (len(probe.landmarks) > 3)], own.deformations):
+        deviations = np.repeat(
+            [0.5, 50.0, explanation.scale[1], 0, size * explanation.deformation], [3, 3, 1, 2, count - 3]
         )
-        for seed in landmark_seeds(probe)[:2]
-    )
-    return max((observe(start, probe, own) for start in starts), key=lambda fit: fit.log_evidence)
+        start = Estimate(
+            prior, invert(seed), explanation.scale[0] * np.eye(count)[0], np.diag(deviations**2), pivot, model_error_mm
+        )
+        fits.append(observe(start, probe, own))
+    return max(fits, key=lambda fit: fit.log_evidence)

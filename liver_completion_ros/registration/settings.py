@@ -179,6 +179,7 @@ class VerdictSettings(NamedTuple):
     usual_see_through: float = 0.035
     usual_off_network_mm: float = 6.0
     disguise: float = 4.0  # how far under the threshold a scan may score, and be named mirrored, scaled or covered
+    largest_scale: float = 1.5  # that is named as a fault of the camera
     negatives_passed: float = 0.01  # by a bundle's threshold, unless that would be under the lowest
     lowest_threshold: float = 1.1
 
@@ -292,7 +293,7 @@ class Mapping(NamedTuple):
 
 class Probing(NamedTuple):
     most_points: int = 240  # on surfaces, that are fitted
-    wary_mm: tuple[float, ...] = (4.0, 2.5, 1.5, 0.5, 0.0, 0.0)  # the further noise that each round allows them
+    wary_mm: tuple[float, ...] = (8.0, 5.0, 3.0, 2.0, 1.0, 0.0, 0.0)  # the further noise that each round allows them
     shared: float = 0.4  # of their noise: a tool's calibration, which no number of points averages away
     outlier_chi2: tuple[float, float] = (
         9.0,
@@ -301,16 +302,16 @@ class Probing(NamedTuple):
     wrong_share: float = 0.1
     anywhere_mm: float = 150.0  # the side of the cube that a wrong point lies in
     # Of the model's error, this share of the variance differs from place to place, over this length.
-    local_share: float = 0.75
-    local_length_mm: float = 45.0
+    local_share: float = 0.85
+    local_length_mm: float = 35.0
     centres: int = 24
     fit_error_mm: float = (
         4.5  # along each axis: how far from a landmark a right fit places it, and a fit of another liver
     )
     other_liver_mm: float = 14.0
     # With no camera:
-    deformation: float = 1.3  # in units of the simulations' usual size
-    model_error_mm: float = 2.2
+    deformations: tuple[float, ...] = (0.8, 1.8)  # that the evidence chooses from, in units of the usual size
+    model_error_mm: float = 2.8
     odds: tuple[float, float, float] = (
         -3.0,
         2.0,

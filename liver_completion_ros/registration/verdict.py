@@ -96,7 +96,8 @@ def judge(evidence: Evidence, calibration: Calibration, bounds_mm: Sequence[floa
 
     # A disguise costs the score something. But none is named for what would not pass for this liver in any.
     is_disguised = leads[rival] <= 0 and rival is not Reason.AMBIGUOUS
-    if identity + is_disguised * settings.disguise <= 0 or leads[rival] > 0:
+    is_far_too_large = rival is Reason.SCALE and evidence.scale > settings.largest_scale  # as a flat table is
+    if identity + is_disguised * settings.disguise <= 0 or leads[rival] > 0 or is_far_too_large:
         code = Reason.NOT_A_LIVER if evidence.over_any_surface <= 0 else Reason.ANOTHER_LIVER
         return replace(refusal(code), leads={Reason.ANOTHER_LIVER: lead})
     is_tied = rival is Reason.MIRRORED and leads[rival] > 2 * settings.mirrored_odds  # The image is not proven either.

@@ -62,11 +62,13 @@ def backwards(motion: Motion) -> Motion:
     return motion._replace(shape=lambda t: motion.shape(motion.seconds - t))
 
 
-def press(body: Body, first: Move, rng: np.random.Generator, depth_mm: float = 25.0, seconds: float = 1.5) -> Motion:
-    """A Gaussian dent in the front, finer than the elements can make, where the liver is thick enough for it."""
-    vertices, normals = body.surface.vertices, body.surface.vertex_normals
+def press(body: Body, first: Move, rng: np.random.Generator, over: np.ndarray | None = None) -> Motion:
+    """A Gaussian dent in the front, finer than the elements can make: `over` a point, or where the liver is thick."""
+    vertices, normals, depth_mm, seconds = body.surface.vertices, body.surface.vertex_normals, 25.0, 1.5
     thickness = -body.field(vertices - 1.4 * depth_mm * normals) * (normals @ body.anterior > 0.7)
     at = rng.choice(np.argsort(-thickness)[: len(vertices) // 20])
+    if over is not None:
+        at = np.where(normals @ body.anterior > 0.5, np.linalg.norm(vertices - over, axis=1), np.inf).argmin()
     width_mm = rng.uniform(14, 24)
 
     def pressed(points: np.ndarray) -> np.ndarray:

@@ -89,15 +89,21 @@ def whole_view(liver: Surface, anterior: np.ndarray, motion: Motion, rng: np.ran
 class Laparoscope:
     """A 70 degree view of a liver that breathes, from an arm whose calibration is off by 1.5 mm and half a degree."""
 
-    def __init__(self, liver: Surface, anterior: np.ndarray, rng: np.random.Generator, has_tf: bool) -> None:
+    def __init__(
+        self,
+        liver: Surface,
+        anterior: np.ndarray,
+        rng: np.random.Generator,
+        has_tf: bool,
+        size: tuple[int, int] = (160, 90),
+    ) -> None:
         anatomy, seed = Anatomy(liver, anterior=anterior), int(rng.integers(2**32))
         self._scene = SyntheticScene(
-            anatomy, 160, 90, organs=rng.random() < 0.5, seed=seed, camera=LAPAROSCOPE, field_of_view_deg=70.0
+            anatomy, *size, organs=rng.random() < 0.5, seed=seed, camera=LAPAROSCOPE, field_of_view_deg=70.0
         )
         error = Rotation.from_rotvec(0.5 * unit(rng.normal(size=3)), degrees=True).as_matrix()
         self._T_error = rigid(error, 1.5 * unit(rng.normal(size=3))) if has_tf else None
         self._phase_s, self._tremor = rng.uniform(0, BREATH_S), (rng.uniform(0.3, 1.5, 6), rng.random(6))
-
         self._has_instrument = rng.random() < 0.5
 
         # The path runs along the front's long axis, at a smoothed height above it.

@@ -1,19 +1,30 @@
-"""The demo's picture, drawn from what the nodes published."""
+"""The demo's animation, drawn from what the nodes published."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.colors import LinearSegmentedColormap
-from matplotlib.figure import Figure
-from scipy.spatial.transform import Rotation
+from PIL import Image, ImageDraw
 
+from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.messages.cdr import MM_PER_M
-from liver_completion_ros.reports.painting import paint
+from liver_completion_ros.reports import layers
+from liver_completion_ros.reports.lens import Lens, framing
+from liver_completion_ros.reports.lettering import write
+from liver_completion_ros.reports.overlay import HEIGHT, LIVER, WIDTH
 
-# From the camera's frame to the page's. It looks a little from the side, to show the part that the camera cannot see.
-_ONTO_PAGE = Rotation.from_euler("yx", [15, -25], degrees=True).as_matrix().T
-_NEAR_TO_FAR = LinearSegmentedColormap.from_list("depth", ["#3b0f70", "#de4968", "#fec98d", "#e8e8ec"])
+_PANEL = 384, HEIGHT // 2
+_COMPLETION, _SCALE, _LAST_FRAME_S = "#5f9fd8", 0.75, 2.0
+
+
+class Still(NamedTuple):
+    """One moment, in the fixed frame. What has not been published yet is None."""
+
+    time_s: float
+    overlay: np.ndarray
+    mapped: np.ndarray | None
+    completion: np.ndarray | None  # triangles
 
 
 def marker_triangles(marker: Any) -> np.ndarray:
@@ -21,36 +32,38 @@ def marker_triangles(marker: Any) -> np.ndarray:
     return np.array([(point.x, point.y, point.z) for point in marker.points]).reshape(-1, 3, 3) * MM_PER_M
 
 
-def draw(
-    path: Path,
-    scan: np.ndarray,
-    completion: np.ndarray,
-    model: list[np.ndarray],
-    targets: np.ndarray,
-    truth: np.ndarray,
-) -> None:
-    """`model` holds the triangles of the liver, then of each structure. All is in the camera's frame."""
-    figure = Figure(figsize=(12, 3.4), layout="constrained")
-    scanned, completed, registered = panels = figure.subplots(1, 3, sharex=True, sharey=True)
-    far_to_near = scan[np.argsort(-(scan @ _ONTO_PAGE)[:, 2])]
-    scanned.scatter(*_flat(far_to_near), c=far_to_near[:, 2], s=6, cmap=_NEAR_TO_FAR, linewidths=0)
-    facing_reader = _ONTO_PAGE * [1, 1, -1]
-    paint(completed, completion @ facing_reader, (0.45, 0.72, 0.95), 1.0)
-    paint(registered, model[0] @ facing_reader, (0.85, 0.48, 0.42), 1.0)
-    for structure in model[1:]:
-        paint(registered, structure @ facing_reader, (1.0, 0.85, 0.15), 0.9)
-    registered.scatter(*_flat(targets), s=70, color="white", edgecolors="black", label="estimated target", zorder=3)
-    registered.scatter(*_flat(truth), s=45, color="navy", marker="+", label="true target", zorder=4)
-    registered.legend(loc="lower center", ncols=2, frameon=False)
-
-    outline = _flat(np.vstack([model[0], completion]).reshape(-1, 3))
-    low, high = outline.min(axis=1) - 30, outline.max(axis=1) + 30
-    titles = "Simulated scan of the synthetic liver", "Completion", "Registered model, with its tumour"
-    for panel, title in zip(panels, titles, strict=True):
-        panel.set(title=title, aspect="equal", xlim=(low[0], high[0]), ylim=(high[1], low[1]))
-        panel.set_axis_off()
-    figure.savefig(path, dpi=100)
+def draw(folder: Path, stills: Sequence[Still], liver: np.ndarray) -> None:
+    """Writes demo.gif, and its last frame as demo.png. The side panels look down on the `liver`'s true vertices."""
+    lens = framing(liver, np.eye(3), _PANEL)
+    lens, frames = Lens(lens.eye, lens.rotation, 1.15 * lens.slope, _PANEL), []
+    for still in stills:
+        page = Image.new("RGB", (WIDTH + _PANEL[0], HEIGHT), layers.BACKGROUND)
+        page.paste(Image.fromarray(still.overlay))
+        panels = {"The map": _map(lens, still.mapped), "Its completion": _completion(lens, still.completion)}
+        for number, (title, panel) in enumerate(panels.items()):
+            write(panel, 12, 8, title, 16, bold=True)
+            page.paste(panel, (WIDTH, number * _PANEL[1]))
+        ImageDraw.Draw(page).line([WIDTH, 0, WIDTH, HEIGHT], "#3a424c", 2)
+        write(page, WIDTH + 12, HEIGHT - 26, f"Simulated laparoscope, {still.time_s:.1f} s", 14, "#aab3bd")
+        frames.append(page.resize((round(_SCALE * page.width), round(_SCALE * HEIGHT)), Image.Resampling.LANCZOS))
+    page.save(folder / "demo.png")
+    palette = Image.fromarray(np.vstack(frames[:: len(frames) // 6 + 1])).quantize(96, Image.Quantize.FASTOCTREE)
+    first, *later = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    durations_ms = [*(1000 * np.diff([still.time_s for still in stills])), 1000 * _LAST_FRAME_S]
+    first.save(folder / "demo.gif", save_all=True, append_images=later, duration=durations_ms, loop=0)
 
 
-def _flat(points: np.ndarray) -> np.ndarray:
-    return (points @ _ONTO_PAGE)[:, :2].T
+def _map(lens: Lens, points: np.ndarray | None) -> Image.Image:
+    if points is None or len(points) == 0:
+        return Image.new("RGB", _PANEL, layers.BACKGROUND)
+    nearness = layers.cloud(lens, points, points[:, :0]).nearness
+    return layers.picture(layers.relief(nearness, lens)[..., None] * layers.rgb(LIVER), nearness > 0, _PANEL)
+
+
+def _completion(lens: Lens, triangles: np.ndarray | None) -> Image.Image:
+    if triangles is None or len(triangles) == 0:
+        return Image.new("RGB", _PANEL, layers.BACKGROUND)
+    vertices, corners = np.unique(triangles.reshape(-1, 3), axis=0, return_inverse=True)
+    shown = [(Surface(vertices, corners.reshape(-1, 3)), layers.rgb(_COMPLETION))]
+    nearness, colours = layers.solids(shown, lens.project, lens.rotation[:, 2], _PANEL)
+    return layers.picture(colours, nearness > 0, _PANEL)

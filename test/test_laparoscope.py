@@ -1,0 +1,162 @@
+"""Sweeps, close-ups and deformations through the real network and the real search, against simulated truth."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from liver_completion_ros.geometry.transforms import apply, mean_distance
+from liver_completion_ros.live.player import Player
+from liver_completion_ros.live.recall import Recall
+from liver_completion_ros.live.settings import LiveSettings, TrackingSettings
+from liver_completion_ros.preparation.streams import calibrate_tracking
+from liver_completion_ros.registration.calibration import is_wrong
+from liver_completion_ros.registration.settings import Calibration
+from liver_completion_ros.simulation import motions
+from liver_completion_ros.simulation.deformations import PAPER_LOADS, deform
+from liver_completion_ros.simulation.streams import RATE_HZ, Laparoscope, Moment, laparoscope_path, whole_view
+
+# So that it is the tracker that follows, and no later search.
+NO_CHECKS = LiveSettings(tracking=TrackingSettings(check_period_s=60.0))
+
+
+@pytest.fixture(scope="module")
+def move(demo_body):
+    return deform(demo_body, PAPER_LOADS, 0, "test", 0, 2.0).move
+
+
+@pytest.fixture(scope="module")
+def targets(demo_bundle):
+    return demo_bundle.field.interior(60)
+
+
+def play(player, moment, stamp_ns=None):
+    return player.play_cloud(
+        moment.stamp_ns if stamp_ns is None else stamp_ns, moment.xyz_m, moment.time_s, moment.T_fixed_camera
+    )
+
+
+def errors(pose, moment, targets):
+    """Asserts that the pose is not wrong."""
+    misses = pose.estimate.move(targets) - moment.move(targets)
+    assert not is_wrong(np.linalg.norm(misses, axis=1), pose.estimate.error_bound_mm(targets))
+    return misses
+
+
+def scope(body, move, has_tf):
+    liver = body.surface.with_vertices(move(body.surface.vertices))
+    laparoscope = Laparoscope(liver, body.anterior, np.random.default_rng(1), has_tf)
+
+    def moment(number, along, range_mm):
+        shot, T = laparoscope.shot(number / RATE_HZ, along, 0.0, range_mm)
+        return Moment.of(number / RATE_HZ, shot, move, T, True)
+
+    return moment
+
+
+def test_a_sweep_says_how_much_it_has_seen_and_then_gives_a_pose_that_no_frame_would(
+    pipeline, demo_body, move, targets
+):
+    moments = list(laparoscope_path("sweep", demo_body.surface, demo_body.anterior, move, np.random.default_rng(1)))
+    player, reasons, last = Player(pipeline, LiveSettings()), [], []
+    for moment in moments:
+        pose = play(player, moment)
+        reasons.append(player.follower.status.reason)
+        misses = errors(pose, moment, targets) if pose else None
+        last += [np.linalg.norm(misses, axis=1).mean()] if moment.is_scored and pose else []
+    assert "% of the liver has been seen" in reasons[0]
+    assert len(last) >= 0.9 * RATE_HZ and np.mean(last) < 6
+    assert pose.figures["seen_share"] > 0.2 and pose.figures["seen_share"] * pose.figures["visible_share"] < 0.1
+    assert play(Player(pipeline, LiveSettings()), moments[-1]) is None
+
+
+def test_bounds_grow_in_a_close_up_and_shrink_when_the_rest_is_seen_again(pipeline, demo_body, move, targets):
+    player, moment, poses = Player(pipeline, NO_CHECKS), scope(demo_body, move, True), []
+    for number, range_mm in enumerate([*np.linspace(170, 50, 20), *[50] * 45, *np.linspace(50, 170, 20), *[170] * 5]):
+        poses.append(pose := play(player, now := moment(number, 0.5, range_mm)))
+        assert np.linalg.norm(errors(pose, now, targets), axis=1).mean() < 6
+    first, near, stayed, back = (poses[number].figures for number in (0, 20, 64, -1))
+    assert stayed["seen_share"] * stayed["visible_share"] < 0.06
+    assert first["mean_bound_mm"] < near["mean_bound_mm"] < stayed["mean_bound_mm"]
+    assert back["mean_bound_mm"] < 0.95 * stayed["mean_bound_mm"]
+
+
+def test_odd_stamps_widen_a_close_ups_bounds_and_switch_nothing_off(pipeline, demo_body, move):
+    moment = scope(demo_body, move, True)
+    moments, bounds_mm = (
+        [moment(*each) for each in zip(range(30), [0.5] * 30, [*np.linspace(170, 55, 15), *[55] * 15], strict=True)],
+        [],
+    )
+    for stamp_ns in None, 0:
+        player = Player(pipeline, NO_CHECKS)
+        bounds_mm.append([play(player, each, stamp_ns) for each in moments][-1].figures["mean_bound_mm"])
+    assert bounds_mm[1] > 1.03 * bounds_mm[0]
+
+
+@pytest.mark.parametrize("along", [0.2, 0.35, 0.65, 0.8])
+def test_a_hand_held_close_up_that_comes_back_elsewhere_gets_no_wrong_pose(pipeline, demo_body, move, targets, along):
+    player, moment = Player(pipeline, NO_CHECKS), scope(demo_body, move, False)
+    for number, range_mm in enumerate(np.linspace(170, 60, 15)):
+        assert play(player, now := moment(number, 0.5, range_mm))
+    player.search = lambda *_: None
+    assert play(player, now._replace(xyz_m=now.xyz_m[:0], stamp_ns=now.stamp_ns + 10**7)) is None
+    assert play(player, moment(18, 0.5, 60)) is not None
+    for number in range(24, 28):
+        if pose := play(player, now := moment(number, along, 60)):
+            errors(pose, now, targets)
+
+
+def test_a_target_under_a_dent_follows_it_in_every_frame(pipeline, demo_body, move):
+    rng = np.random.default_rng(0)
+    motion = motions.press(demo_body, move, rng)
+    at = np.linalg.norm(demo_body.surface.vertices - motion.grip, axis=1).argmin()
+    under = motion.grip[None] - 15 * demo_body.surface.vertex_normals[at]
+    player, misses = Player(pipeline, NO_CHECKS), []
+    for moment in islice(whole_view(demo_body.surface, demo_body.anterior, motion, rng), 10, None):
+        misses.append(errors(pose := play(player, moment), moment, under))
+    assert mean_distance(apply(pose.T_scan_preop, under), moment.move(under)) > 15
+    assert np.linalg.norm(misses[-1] - misses[0]) < 6
+    assert np.linalg.norm(np.diff(misses, axis=0), axis=-1).max() < 3
+
+
+def test_a_lobe_that_is_lifted_is_followed(pipeline, demo_body, move):
+    rng = np.random.default_rng(0)
+    motion = motions.pull(demo_body, move, rng, 40.0, 2.0)
+    player, grip, misses = Player(pipeline, NO_CHECKS), motion.grip[None], []
+    assert mean_distance(motion.shape(0)(grip), motion.shape(9)(grip)) == pytest.approx(40, abs=6)
+    for moment in islice(whole_view(demo_body.surface, demo_body.anterior, motion, rng), 10, 50):
+        misses.append(play(player, moment).estimate.move(grip) - moment.move(grip))
+    assert np.linalg.norm(misses[-1] - misses[0]) < 12
+
+
+def test_what_is_recalled_fades_as_a_kalman_filter_says_and_one_view_never_adds_up():
+    rng = np.random.default_rng(0)
+    rows, mean, drift = rng.normal(size=(20, 9)), rng.normal(size=9), rng.uniform(0.1, 1, 9)
+    frame = Recall(rows.T @ rows, -rows.T @ rows @ mean)
+    faded = frame.loosened(drift)
+    np.testing.assert_allclose(
+        np.linalg.inv(faded.information), np.linalg.inv(frame.information) + np.diag(drift**2), atol=1e-9
+    )
+    recall = faded
+    for _ in range(200):
+        recall = recall.renewed(frame, 0.2)
+    np.testing.assert_allclose(recall.information, frame.information / 2, atol=1e-4)
+    for each in faded, recall:
+        np.testing.assert_allclose(np.linalg.solve(each.information, -each.slope), mean, atol=1e-5)
+
+
+def test_the_bounds_while_tracking_are_scaled_to_what_streams_show(pipeline, demo_bundle, demo_body, move):
+    ratios = np.abs(np.random.default_rng(0).normal(size=(30, 8, 50)))
+    ratios[3] = np.nan
+    calibration, figures = calibrate_tracking(Calibration(), {"errors_mm": 5 * ratios, "bounds_mm": 5 + 0 * ratios})
+    assert calibration.tracking_scale == pytest.approx(1.96, abs=0.06) and figures["posed"] == 29
+
+    player = Player(pipeline, NO_CHECKS)
+    usual = play(player, scope(demo_body, move, True)(0, 0.5, 170))
+    own, tracker = pipeline.registrar.calibration, player.follower._tracker
+    try:
+        pipeline.registrar.calibration = own._replace(tracking_scale=1.5 * own.tracking_scale)
+        tracker.refresh()
+    finally:
+        pipeline.registrar.calibration = own
+    np.testing.assert_allclose(tracker.pose.estimate.covariance, 1.5**2 * usual.estimate.covariance)
