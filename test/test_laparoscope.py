@@ -90,7 +90,7 @@ def test_odd_stamps_widen_a_close_ups_bounds_and_switch_nothing_off(pipeline, de
     for stamp_ns in None, 0:
         player = Player(pipeline, NO_CHECKS)
         bounds_mm.append([play(player, each, stamp_ns) for each in moments][-1].figures["mean_bound_mm"])
-    assert bounds_mm[1] > 1.03 * bounds_mm[0]
+    assert bounds_mm[1] ** 2 > bounds_mm[0] ** 2 + 2
 
 
 @pytest.mark.parametrize("along", [0.2, 0.35, 0.65, 0.8])

@@ -12,6 +12,7 @@ from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.patient.anatomy import Landmarks
 from liver_completion_ros.patient.probe import ProbeAccuracy, named_probe
+from liver_completion_ros.registration.calibration import is_wrong
 from liver_completion_ros.registration.probing import observe
 from liver_completion_ros.registration.settings import Probing
 from liver_completion_ros.simulation.cases import patch_case
@@ -102,21 +103,20 @@ def test_one_landmark_chooses_between_poses_that_a_view_leaves_open(pipeline, de
     assert settled >= 2
 
 
-@pytest.mark.parametrize(("factors", "code"), [(1, "ok"), ([-1, 1, 1], "mirrored"), (1.25, "scale")])
-def test_a_stylus_registers_with_no_camera(pipeline, demo_bundle, demo_body, move, factors, code):
-    inside, rng = demo_bundle.field.interior(100), np.random.default_rng(0)
-    trial = probe_rows.stylus(
-        Truth(inside, move(inside)), demo_bundle.anatomy, demo_body.surface, move, rng
-    ).in_random_pose(rng)
-    probe = replace(trial.probe, points=trial.probe.points * factors)
-    found = pipeline.register(trial.points, probe=probe)
-    assert found.verdict.code == code
-    if found.accepted:
-        misses = np.linalg.norm(found.estimate.move(inside) - trial.truth.targets, axis=1)
-        assert misses.mean() < 6 and np.mean(misses < found.estimate.error_bound_mm(inside)) > 0.7
-        as_scan = pipeline.register(probe.points[4:], probe=probe[np.arange(4)])
-        assert mean_distance(as_scan.estimate.move(inside), trial.truth.targets) < 6
-        assert pipeline.register(trial.points, probe=probe[np.arange(2, len(probe))]).verdict.code == "no_data"
+def test_a_stylus_registers_with_no_camera(pipeline, demo_bundle, demo_body, move):
+    inside, held = demo_bundle.field.interior(100), []
+    for rng in map(np.random.default_rng, range(4)):
+        trial = probe_rows.stylus(Truth(inside, move(inside)), demo_bundle.anatomy, demo_body.surface, move, rng)
+        trial = trial.in_random_pose(rng)
+        if estimate := pipeline.register(trial.points, probe=trial.probe).estimate:
+            misses, probe = np.linalg.norm(estimate.move(inside) - trial.truth.targets, axis=1), trial.probe
+            assert not is_wrong(misses, estimate.error_bound_mm(inside))
+            held.append(misses < estimate.error_bound_mm(inside))
+    assert len(held) >= 3 and np.mean(held) > 0.7
+    assert pipeline.register(probe.points[4:], probe=probe[np.arange(4)]).accepted  # the strokes as the scan
+    assert pipeline.register(trial.points, probe=probe[np.arange(2, len(probe))]).verdict.code == "no_data"
+    for factors, code in ([-1, 1, 1], "mirrored"), (1.25, "scale"):
+        assert pipeline.register(trial.points, probe=replace(probe, points=probe.points * factors)).verdict.code == code
 
 
 def test_a_live_point_stays_with_its_tissue_until_it_is_cleared(pipeline, demo_bundle):

@@ -26,7 +26,7 @@ from liver_completion_ros.patient.anatomy import Landmarks
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.registrar import Registrar, Registration
-from liver_completion_ros.registration.verdict import Reason, Verdict
+from liver_completion_ros.registration.verdict import SHOW_MORE, Reason, Verdict
 
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
 LONGEST_TIMEOUT_S = 5.0
@@ -174,8 +174,10 @@ class Follower:
         doubt, search = self._doubt, self.last_search
         if doubt and self._refusal:
             is_own = doubt.code in (Reason.NO_DATA, Reason.WIDE_BOUND, Reason.PROBE)
-            more = f"; {search.guidance}" if search and search.guidance and self._refusal.code in _WANTS_MORE else ""
-            reason = f"{doubt.reason}; the last search was refused: {self._refusal.reason}{more}"
+            why = self._refusal.reason
+            if search and search.guidance and self._refusal.code in _WANTS_MORE:
+                why = why.replace(SHOW_MORE, "show more") + f" ({search.guidance})"
+            reason = f"{doubt.reason}; the last search was refused: {why}"
             doubt = Verdict(doubt.code if is_own else self._refusal.code, reason)
         if self._silent:
             doubt = Verdict(Reason.NO_DATA, "no clouds are arriving" + (f"; {doubt.reason}" if doubt else ""))

@@ -5,17 +5,26 @@ from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.transforms import unit
+from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.registration.registrar import Registrar, Registration
 
 _SEEN_MM = 15.0
+_ENOUGH, _NEAR_MM = 0.2, 120.0  # A camera that is further off and sees that much is not short of view.
 _LEAST_LEAD = 20.0  # in nats over any other pose, for a refused fit to say which way is which
 
 
-def guidance(registrar: Registrar, found: Registration) -> tuple[float, str]:
+def guidance(registrar: Registrar, found: Registration, frame: Frame) -> tuple[float, str]:
     """The share of the liver's surface that was searched, and advice in words."""
     evidence, estimate, anterior = found.evidence, found.unchecked, registrar.bundle.anatomy.anterior
     if evidence is None or estimate is None:
         return 0.0, ""
+    is_near = (
+        np.quantile(np.linalg.norm(frame.points[::20] - frame.viewpoint, axis=1), 0.25) < _NEAR_MM
+        if len(frame.points)
+        else False
+    )
+    if evidence.visible_share > _ENOUGH and not is_near:
+        return evidence.visible_share, ""
     seen = f"{np.floor(100 * evidence.visible_share):.0f}% of the liver has been seen"
     if (
         evidence.is_mirrored

@@ -80,7 +80,7 @@ class ReferenceSurface:
         T, coefficients = liver.fit.T_preop_scan, liver.fit.coefficients
         self._viewpoint = None if viewpoint is None else apply(T, viewpoint)
         points = undented(apply(T, thin(on_liver, 2000)), liver.dents)
-        facing = unit(self._normals[KDTree(self.bent(coefficients)).query(thin(points, 200))[1]].sum(axis=0))
+        facing = self.facing(KDTree(self.bent(coefficients)).query(thin(points, 200))[1])
         heights_mm = match(self._model, points, coefficients, facing, under := np.full(len(points), -1), True)[0]
         gaps_mm, nearest = KDTree(self._model.vertices[under]).query(self.at_rest)
         near = np.flatnonzero(gaps_mm < 0.6 * self._radius_mm)
@@ -110,9 +110,12 @@ class ReferenceSurface:
     def _learn(self, reading: Reading, liver: Liver, chosen: np.ndarray) -> None:
         if len(sites := reading.seen[chosen]):
             points = undented(apply(liver.fit.T_preop_scan, reading.points[chosen]), liver.dents)
-            facing, under = unit(self._normals[sites].sum(axis=0)), self._vertices[sites]
+            facing, under = self.facing(sites), self._vertices[sites]
             self.offsets_mm[sites] = match(self._model, points, liver.fit.coefficients, facing, under, False)[0]
             self.known[sites], self.variances[sites] = True, reading.variances[chosen]
+
+    def facing(self, sites: np.ndarray) -> np.ndarray:
+        return unit(self._normals[sites].sum(axis=0))
 
     def around(self, sites: np.ndarray) -> np.ndarray:
         """These and their neighbours, in order."""

@@ -36,12 +36,12 @@ class Search:
         found = register_frame(
             self.registrar, (self.survey or self.tick.frame).segments, self.completion, self.targets.points, self.probe
         )
+        self.seen_share, self.guidance = guidance(self.registrar, found, self.tick.frame)
         if found.accepted:
             self.tracker = Tracker(self.registrar, found, self.tick, self.survey, self.targets)
             while self.survey and len(self.later) > 1:  # A close-up has moved on too far to be found in one step.
                 if (tick := self.later.popleft()).time_s - self.tick.time_s >= _STRIDE_S:
                     self.tracker.follow(tick, self.settings)
                     self.tick = tick
-        self.seen_share, self.guidance = guidance(self.registrar, found)
         self.found = found
         return self

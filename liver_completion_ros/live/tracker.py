@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import expit
 
-from liver_completion_ros.geometry.transforms import invert, mean_distance, moved_about
+from liver_completion_ros.geometry.transforms import cross_matrices, invert, mean_distance, moved_about
 from liver_completion_ros.live.blend import Blend
 from liver_completion_ros.live.change import Change, ChangeFitter
 from liver_completion_ros.live.frames import Tick
@@ -52,6 +52,16 @@ class Tracker:
         self._tick, self.is_following, self._misfits_mm = tick, True, list[float]()  # the first, and of late
         self.may_be_covered = False  # when the surface was last seen
         self._change, self._figures = self._missed(self._recall, 0 * about), self._figures_of(reading, 0.0)
+        if (
+            survey
+            and not tick.has_tf
+            and len(
+                newest := self._reference.look(
+                    tick.frame.points, tick.frame.viewpoint, self._last, self._own.gate_mm
+                ).seen
+            )
+        ):
+            self._change[:6, :6] += self._curled(newest, self._own.least_misfit_mm)
         self.refresh()
 
     def follow(self, tick: Tick, settings: TrackingSettings) -> Verdict | None:
@@ -181,14 +191,20 @@ class Tracker:
         )
         covariance[3:6, 3:6] += (own.per_misfit * change.misfit_mm) ** 2 * np.eye(3)
         self.may_be_covered, is_close_up = False, self._is_close_up(change.reading)
+        if is_close_up and not tick.has_tf:
+            covariance[:6, :6] += self._curled(change.reading.seen, max([change.misfit_mm, *self._misfits_mm[1:]]))
         # A surface that is exactly the registered one, moved, is the liver.
         if max(self._bent_mm(fit), change.misfit_mm) > own.rigid_mm and (rival := self._fitter.as_cover(change)):
-            cover, lead = rival
-            step = fitted.step_to(self._estimate(Liver(cover, ())))
-            self.may_be_covered = bool(lead > -own.temper and self.blend.moves_mm(step).mean() > own.least_cover_mm)
-            if lead > own.close_up_odds * is_close_up and (cover.cover_mm or 0) > own.least_cover_mm:
+            (cover, lead), is_fresh = rival, wide or not self.is_following
+            step, thickness_mm = fitted.step_to(self._estimate(Liver(cover, ()))), cover.cover_mm or 0.0
+            if is_close_up:  # Such a view lets the two fits slide apart, cover or none. A cover would only lift it.
+                step = np.pad(thickness_mm * self._reference.facing(change.reading.seen), (3, len(step) - 6))
+            is_possible = lead > (0 if is_close_up else -own.temper)
+            self.may_be_covered = bool(is_possible and self.blend.moves_mm(step).mean() > own.least_cover_mm)
+            is_proven = lead > own.cover_odds and thickness_mm > own.proven_cover_mm
+            if is_proven or (is_fresh and self.may_be_covered and not is_close_up):
                 return refusal(Reason.COVERED)
-            covariance += own.per_cover * expit(lead / own.temper - is_close_up) * np.outer(step, step)
+            covariance += own.per_cover * expit(lead / own.temper) * np.outer(step, step)
 
         seconds = max(tick.time_s - self._tick.time_s, 1e-3)
         self._recall = change.recall.renewed(measured, seconds / own.drift.shared_s)
@@ -232,6 +248,13 @@ class Tracker:
         own = np.linalg.inv(recall.information / self._own.uncertainty**2 + precision)
         covariance[: len(own), : len(own)] = own * np.outer(signs, signs)  # The liver moves against the scan.
         return covariance
+
+    def _curled(self, seen: np.ndarray, warp_mm: float) -> np.ndarray:
+        """With no tf, a camera's warp curls what is joined up from its frames, and so turns the rest about the view."""
+        sites = self._reference.at_rest
+        view, middle = sites[seen].mean(axis=0), sites[self._reference.known].mean(axis=0)
+        about_the_view = np.vstack([np.eye(3), cross_matrices(view - self.fitted.pivot)])
+        return (self._own.curl * warp_mm * np.linalg.norm(view - middle)) ** 2 * about_the_view @ about_the_view.T
 
     def _estimate(self, liver: Liver) -> Estimate:
         fit, whole = liver.fit, self._registered

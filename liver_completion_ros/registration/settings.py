@@ -249,10 +249,11 @@ class Tracking(NamedTuple):
     least_visible_afresh: float = 0.6
     longest_blind_s: float = 1.5  # after which a close-up with no tf needs a search
     least_misfit_mm: float = 0.5  # that is worth a question
-    most_bend_afresh_mm: float = 1.0  # of the surface, in a fit that does not carry on from the last frame
+    most_bend_afresh_mm: float = 0.7  # of the surface, in a fit that does not carry on from the last frame
     rigid_mm: float = 0.3  # With less deformation and misfit than this, no cover is tried.
     least_cover_mm: float = 1.5
-    close_up_odds: float = 15.0  # against a cover, in a view so small that a camera's error looks like one
+    cover_odds: float = 15.0  # With less of a lead, or less of a mean thickness, it may be a lifted lobe or a camera's
+    proven_cover_mm: float = 2.2  # error, and is left to the bounds.
     temper: float = 15.0  # as for the bounds
     per_cover: float = 2.5  # the factor on a possible cover's variance
     stale_mm: float = 2.0  # After this much deformation, a new registration is wanted.
@@ -260,6 +261,7 @@ class Tracking(NamedTuple):
     least_narrower: float = 1.2  # One whose bounds are this much narrower is taken in any case.
     uncertainty: float = 1.5  # the factor on the standard deviations of what the frames measure
     per_misfit: float = 2.5  # Inside, tissue moves several times what a fit leaves unexplained.
+    curl: float = 1e-3  # with no tf: rad for each mm of misfit and each mm that the view is from the middle of the map
     blend: float = 0.85  # what is left of the step to a new registration after each frame
     most_blend_mm: float = 1.2  # in one frame
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from liver_completion_ros.registration.settings import Calibration
 
-_SHOW_MORE = "show more of the liver, above all its lower edge and the notch"
+SHOW_MORE = "show more of the liver, above all its lower edge and the notch"
 
 
 class Reason(str, Enum):
@@ -80,7 +80,7 @@ def judge(evidence: Evidence, calibration: Calibration, bounds_mm: Sequence[floa
     if evidence.visible_share < settings.least_visible_share:
         covers = f"{np.floor(100 * evidence.visible_share):.0f}% of the liver's surface"
         needed = f"{settings.least_visible_share:.0%} are needed"
-        return Verdict(Reason.TOO_SMALL, f"the best fit covers {covers}, and {needed}; {_SHOW_MORE}")
+        return Verdict(Reason.TOO_SMALL, f"the best fit covers {covers}, and {needed}; {SHOW_MORE}")
 
     identity = evidence.score(calibration) - calibration.least_score
     leads = {
@@ -107,7 +107,7 @@ def judge(evidence: Evidence, calibration: Calibration, bounds_mm: Sequence[floa
 
 def too_wide(calibration: Calibration, bounds_mm: Sequence[float], most_mm: float) -> Verdict | None:
     if not bounds_mm[0] <= calibration.settings.bounds.most_mean_mm:
-        return Verdict(Reason.WIDE_BOUND, f"the liver may be {bounds_mm[0]:.0f} mm from where it seems; {_SHOW_MORE}")
+        return Verdict(Reason.WIDE_BOUND, f"the liver may be {bounds_mm[0]:.0f} mm from where it seems; {SHOW_MORE}")
     if not np.max(bounds_mm) <= most_mm:
         above = (
             f"an error bound of {np.ceil(10 * max(bounds_mm)) / 10:.1f} mm is above max_error_bound_mm ({most_mm:g})"
@@ -126,10 +126,10 @@ _ADVICE = {
     "check their names, frame and unit, or clear them",
     Reason.FAILED: "the fit failed on this scan",
     Reason.NOT_A_LIVER: "the scan is not this liver, or a featureless part of it: "
-    f"any smooth surface fits as well; {_SHOW_MORE}",
+    f"any smooth surface fits as well; {SHOW_MORE}",
     Reason.ANOTHER_LIVER: "the scan is not this liver, or is too poor to tell: another liver would fit about as well; "
-    f"check that the bundle is this patient's, or {_SHOW_MORE}",
-    Reason.AMBIGUOUS: f"ambiguous: two poses that are far apart fit about equally well; {_SHOW_MORE}",
+    f"check that the bundle is this patient's, or {SHOW_MORE}",
+    Reason.AMBIGUOUS: f"ambiguous: two poses that are far apart fit about equally well; {SHOW_MORE}",
     Reason.MIRRORED: "the scan is this liver's mirror image: check the camera's axes, and those of the CT",
     Reason.SCALE: "the scan is {scale:.2f} times this liver's size: check the camera's depth scale and calibration",
     Reason.COVERED: "the scan lies above the liver's surface: lift any drape, gauze or fat that covers it",
