@@ -35,6 +35,7 @@ class Frame:
     viewpoint: np.ndarray
     frame_id: str = ""
     colours: np.ndarray | None = None  # (n, 3) bytes, which are only drawn
+    rotation: np.ndarray | None = None  # of a camera that tf has placed, also only for drawing
 
     @cached_property
     def segments(self) -> Segments:
