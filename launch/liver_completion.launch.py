@@ -70,7 +70,9 @@ def processes(context):
         parameters["host"] = given["igtl_host"]
     if given["igtl_port"]:
         parameters["port"] = whole_number("igtl_port", given["igtl_port"])
-    remappings = list(inputs(given).items())
+    # A camera has both clouds and depth images, and the other kind may have the name that the node listens to.
+    unused = "points" if given["depth"] else "depth"
+    remappings = [*inputs(given).items(), (unused, f"liver/unused/{unused}")]
     if given["mask"]:
         parameters["use_mask"] = True
     params_file, in_file = params_file_without(existing("params_file", given["params_file"]), parameters)
@@ -105,7 +107,7 @@ def processes(context):
 
 
 def inputs(given):
-    """The topics of the camera and the segmenter. A camera has both clouds and depth images, and only one is read."""
+    """The topics of the camera and the segmenter."""
     if given["depth"] and given["points"] != "points":
         raise ValueError("give points or depth, not both")
     if not given["depth"]:

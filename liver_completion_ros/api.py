@@ -201,9 +201,8 @@ class Patient:
         sight = Sight(
             state="accepted" if estimate else "refused",
             reason=(found.verdict.reason or "the scan passed every check") + caveat,
-            points=probed.points
-            if probed and not len(scan)
-            else scan.copy(),  # The caller may fill its array with the next scan before it saves this one.
+            # A copy, as the caller may fill its array with the next scan before it saves this one.
+            points=probed.points if probed and not len(scan) else scan.copy(),
             colours=colours,
             viewpoint=np.zeros(3) if camera is None and found.has_camera else camera,
             liver=found.liver_points,
@@ -255,14 +254,19 @@ class Patient:
     def _probe(self, given: ProbePoints, scale: np.ndarray | None) -> Probe:
         from liver_completion_ros.io.landmarks import read_landmarks_noting
 
+        named = partial(named_probe, anatomy=self.bundle.anatomy, targets=self.landmarks, accuracy=self._accuracy)
         if isinstance(given, File):
             read = read_landmarks_noting(Path(given), like=scale)[0]
-            names, points = read.names, read.points
-        else:
+            try:
+                return named(read.names, read.points)
+            except InputError as error:
+                raise InputError(f"{given}: {error}") from None
+        try:
             pairs = given.items() if isinstance(given, Mapping) else given
             rows = [(str(name), row) for name, each in pairs for row in _as_points(np.atleast_2d(each), "probe")]
-            names, points = tuple(name for name, _ in rows), np.reshape([row for _, row in rows], (-1, 3))
-        return named_probe(names, points, self.bundle.anatomy, self.landmarks, self._accuracy)
+        except (TypeError, ValueError):
+            raise InputError("probe: expected names, each with x, y and z or with rows of them") from None
+        return named([name for name, _ in rows], np.reshape([row for _, row in rows], (-1, 3)))
 
 
 def checked_landmarks(given: File | np.ndarray | None, bundle: Bundle, ignore_warnings: bool = False) -> Landmarks:

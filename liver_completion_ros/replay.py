@@ -24,7 +24,7 @@ from liver_completion_ros.messages.pointers import Pointers
 from liver_completion_ros.messages.poses import LIVER_FRAME, pose_bytes, targets_bytes, tf_bytes
 from liver_completion_ros.messages.recording import Feed, Recording
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
-from liver_completion_ros.pipeline import Pipeline
+from liver_completion_ros.pipeline import Pipeline, likeliest_liver
 from liver_completion_ros.reports.live_sight import live_sight
 from liver_completion_ros.reports.overlay import Sight
 from liver_completion_ros.reports.replay import Record, ReplayReport
@@ -41,6 +41,11 @@ class Summary:
     posed: int = 0
     last_reason: str = ""
     notes: list[str] = field(default_factory=list)  # why probe points or targets were not taken
+
+    def add(self, record: Record, notes: list[str]) -> None:
+        self.clouds, self.last_reason = self.clouds + 1, record.reason
+        self.posed += record.T_scan_preop is not None
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))[:_MOST_NOTES]
 
 
 def check_destination(out: Path, bag: Path, overwrite: bool) -> None:
@@ -74,17 +79,11 @@ def replay_bag(
             recorder.write(record, pose)
             tables.write(summary.clouds, record, pose)
             report.add(
-                replace(record, targets=record.targets[: len(targets.names)]), sight, partial(_map_points, player)
+                replace(record, targets=record.targets[: len(targets.names)]),
+                sight,
+                partial(_mapped_liver, pipeline, player),
             )
-            summary.clouds, summary.posed, summary.last_reason = (
-                summary.clouds + 1,
-                summary.posed + bool(pose),
-                record.reason,
-            )
-            for feed in feeds:
-                summary.notes = list(dict.fromkeys([*summary.notes, *feed.failures_until(record.time_ns)]))[
-                    :_MOST_NOTES
-                ]
+            summary.add(record, [note for feed in feeds for note in feed.failures_until(record.time_ns)])
             on_frame(record)
         for name, residual_mm, is_used in player.follower.probe.rows:
             tables.probe.writerow([as_cell(name), "" if residual_mm is None else f"{residual_mm:.3f}", is_used])
@@ -95,9 +94,9 @@ def replay_bag(
 def _pointer_feeds(recording: Recording, player: Player, settings: LiveSettings) -> list[Feed]:
     pointers = Pointers(player.follower, recording.joiner.tree, LIVER_FRAME)
     takers: dict[str, Callable[[Any], None]] = {
-        "probe": partial(pointers.probe, settings=settings.probe),
         "add_target": pointers.target,
         "clicked_point": pointers.click,
+        "probe": partial(pointers.probe, settings=settings.probe),  # last, for a point may be named after a new target
     }
     return [feed for name, take in takers.items() if (feed := recording.feed(f"liver/{name}", take))]
 
@@ -110,23 +109,24 @@ def _records(
         try:
             if isinstance(capture, InputError):
                 raise capture
-            frame, crop = capture.cropped(settings.crop, with_colours=True)
+            frame, crop = capture.cropped(settings.crop, for_drawing=True)
         except InputError as error:
             yield Record(time_ns, None, "dropped", str(error)), None, partial(Sight, "dropped", str(error))
             continue
         first_ns = time_ns if first_ns is None else first_ns
         pose, status = player.play(frame, (time_ns - first_ns) / NS_PER_S), player.follower.status
-        reason, T = crop.problem or status.reason, capture.T_fixed_camera
+        reason = crop.problem or status.reason
         record = Record(time_ns, capture.header, status.state, reason, status.figures if pose else {}, code=status.code)
         if pose is not None:
             targets = np.column_stack([pose.targets_mm, pose.bounds_mm])
             record = replace(record, T_scan_preop=pose.T_scan_preop, targets=targets)
-        yield record, pose, partial(live_sight, player.follower, frame, reason, None if T is None else T[:3, :3])
+        yield record, pose, partial(live_sight, player.follower, frame, reason)
 
 
-def _map_points(player: Player) -> np.ndarray | None:
+def _mapped_liver(pipeline: Pipeline, player: Player) -> np.ndarray | None:
+    """As on `liver/map`: the map itself also holds the organs around it."""
     survey = player.map.survey()
-    return survey.points if survey else None
+    return likeliest_liver(pipeline.completer, survey.segments) if survey else None
 
 
 class _Recorder:

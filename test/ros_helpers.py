@@ -1,11 +1,17 @@
 """What the tests add to the rig."""
 
+import json
 import threading
 
+import lab_messages as lab
 import numpy as np
+from rclpy.qos import DurabilityPolicy, QoSProfile
+from std_msgs.msg import String
 
 from liver_completion_ros.test_rig import camera
 from liver_completion_ros.test_rig.rig import wait_for
+
+LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 
 
 def call(rig, service_type, name, **request):
@@ -14,6 +20,19 @@ def call(rig, service_type, name, **request):
     reply = client.call_async(service_type.Request(**request))
     wait_for(reply.done)
     return reply.result()
+
+
+def sender(rig, message_type, topic, latched=False):
+    """A function that publishes one of `lab_messages`."""
+    publisher = rig.node.create_publisher(message_type, topic, LATCHED if latched else 100)
+    wait_for(publisher.get_subscription_count)
+    return lambda message: publisher.publish(lab.serialized(message))
+
+
+def target_names(rig, namespace=""):
+    """A function that gives the newest."""
+    received = rig.record(String, f"{namespace}/liver/target_names", qos=LATCHED)
+    return lambda: json.loads(wait_for(lambda: received)[-1].message.data)
 
 
 class Camera(camera.Camera):

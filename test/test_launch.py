@@ -1,5 +1,6 @@
 """The real launch file, with ROS's own libraries as the downstream user. `colcon test` runs these."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -18,22 +19,29 @@ pytest.importorskip("tf2_ros", reason="needs ROS 2's tf2_ros")
 pytest.importorskip("tf_transformations", reason="needs ROS 2's tf_transformations")
 pytest.importorskip("sensor_msgs_py", reason="needs ROS 2's sensor_msgs_py")
 
+import lab_messages as lab
 import launch_testing
 import tf2_ros
 import tf_transformations
 from ament_index_python.packages import get_package_share_directory
-from geometry_msgs.msg import TransformStamped
+from geometry_msgs.msg import Point, PointStamped, TransformStamped
 from igtl_screen import Screen, build_client, free_port
 from launch.actions import GroupAction, IncludeLaunchDescription
 from rcl_interfaces.srv import GetParameters
 from rclpy.time import Time
-from ros_helpers import call
-from sensor_msgs.msg import PointCloud2
+from ros_helpers import call, sender, target_names
+from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from sensor_msgs_py import point_cloud2
 from std_msgs.msg import Header
+from std_srvs.srv import Trigger
+from tf2_msgs.msg import TFMessage
+from visualization_msgs.msg import Marker
 
 from launch import LaunchDescription
-from liver_completion_ros.geometry.transforms import apply, mean_distance
+from liver_completion_ros.errors import NotYet
+from liver_completion_ros.geometry.transforms import apply, invert, mean_distance, random_rigid
+from liver_completion_ros.messages import cdr
+from liver_completion_ros.messages.transform_tree import TransformTree
 from liver_completion_ros.patient.bundle import demo_bundle_path, load_bundle
 from liver_completion_ros.simulation.scenes import SyntheticScene
 from liver_completion_ros.test_rig.network import use_private_network
@@ -62,6 +70,14 @@ def generate_test_description():
     )
 
 
+def transform_stamped(stamp, parent, child, T_mm):
+    tf = TransformStamped(header=Header(stamp=stamp.to_msg(), frame_id=parent), child_frame_id=child)
+    p, q = tf.transform.translation, tf.transform.rotation
+    p.x, p.y, p.z = map(float, T_mm[:3, 3] / 1000)
+    q.x, q.y, q.z, q.w = map(float, tf_transformations.quaternion_from_matrix(T_mm))
+    return tf
+
+
 class TestRunning(unittest.TestCase):
     def setUp(self):
         self.rig = Rig().__enter__()
@@ -83,11 +99,15 @@ class TestRunning(unittest.TestCase):
         time.sleep(0.2)
         return stamp
 
-    def assert_right(self, parent, child, stamp, T_parent_preop):
+    def look_up(self, parent, child, stamp):
         transform = self.tf.lookup_transform(parent, child, stamp).transform
         p, q = transform.translation, transform.rotation
         T = tf_transformations.quaternion_matrix([q.x, q.y, q.z, q.w])
         T[:3, 3] = 1000 * np.array([p.x, p.y, p.z])
+        return T
+
+    def assert_right(self, parent, child, stamp, T_parent_preop):
+        T = self.look_up(parent, child, stamp)
         assert mean_distance(apply(T, self.landmarks), apply(T_parent_preop, self.landmarks)) < RIGHT_MM
 
     def follow(self, shot):
@@ -115,6 +135,7 @@ class TestRunning(unittest.TestCase):
             self.send(self.scene.frame(liver=False).xyz_m, "camera")
         assert self.rig.status()["state"] == "lost"
         assert self.tf.lookup_transform("camera", "liver_preop", Time()).header.stamp == last.to_msg()
+        assert self.tf.lookup_transform("camera", "liver_preop/tumour", Time()).header.stamp == last.to_msg()
 
         self.follow(self.scene.frame(shift_mm=(50, -30, 20)))
 
@@ -127,7 +148,7 @@ class TestRunning(unittest.TestCase):
 
         def failure_is_named():
             self.send(still.xyz_m, "wrist")
-            return "no tf from wrist to fixed_frame base" in self.rig.diagnostics("/arm/completion_node")["message"]
+            return "no tf from wrist to base" in self.rig.diagnostics("/arm/completion_node")["message"]
 
         wait_for(failure_is_named)
         assert not poses
@@ -139,11 +160,8 @@ class TestRunning(unittest.TestCase):
                 shift_mm = np.array([20 * np.sin(frame), 20 * np.cos(frame), 0])
                 stamp = Time(nanoseconds=start_s * 10**9 + frame * 2 * 10**8)
                 self.send(self.scene.frame(shift_mm=shift_mm).xyz_m, "wrist", stamp)
-                tf = TransformStamped(header=Header(stamp=stamp.to_msg(), frame_id="base"), child_frame_id="wrist")
-                p, q = tf.transform.translation, tf.transform.rotation
-                p.x, p.y, p.z = map(float, apply(T_base_start, -shift_mm) / 1000)
-                q.x, q.y, q.z, q.w = map(float, tf_transformations.quaternion_from_matrix(T_base_start))
-                broadcaster.sendTransform(tf)
+                T_base_wrist = T_base_start @ tf_transformations.translation_matrix(-shift_mm)
+                broadcaster.sendTransform(transform_stamped(stamp, "base", "wrist", T_base_wrist))
                 time.sleep(0.1)
                 if len(poses) >= 5:
                     break
@@ -157,6 +175,77 @@ class TestRunning(unittest.TestCase):
         self.assert_right("base", "arm_liver", Time(), T_base_start @ still.T_camera_preop)
         self.listener.unregister()
         play_from(100)
+
+    def test_our_tree_agrees_with_tf2(self):
+        rng, ours, theirs = np.random.default_rng(0), TransformTree(), self.tf
+        links = {"b": "a", "c": "b", "d": "c", "e": "b", "f": "e", "g": "a"}
+        for child, parent in links.items():
+            is_static = child in "cg"
+            for stamp_ns in [10**9, *rng.integers(10**9, 5 * 10**9, 5), 5 * 10**9][: 1 if is_static else None]:
+                message = transform_stamped(Time(nanoseconds=int(stamp_ns)), parent, child, random_rigid(rng))
+                ours.add(TFMessage(transforms=[message]), is_static)
+                (theirs.set_transform_static if is_static else theirs.set_transform)(message, "test")
+        for stamp_ns in rng.integers(10**9 // 2, 11 * 10**9 // 2, 300).tolist():
+            (target, source), stamp = rng.choice(["a", *links], 2).tolist(), Time(nanoseconds=stamp_ns)
+            if theirs.can_transform(target, source, stamp):
+                T = ours.lookup(target, cdr.Header(stamp_ns, source))
+                np.testing.assert_allclose(T, self.look_up(target, source, stamp), atol=1e-5)
+            else:
+                self.assertRaises(NotYet, ours.lookup, target, cdr.Header(stamp_ns, source))
+
+    def test_depth_images_a_stylus_and_named_targets(self):
+        folder, shot, node = self.folder(), self.scene.frame(), self.rig.node
+        (folder / "targets.csv").write_text("name,x,y,z\nsegment 8,-40,-10,10\n")
+        arguments = "namespace:=d", "depth:=/cam/depth/image_raw", "targets:=targets.csv", "liver_frame:=d_liver"
+        launch = self.launch(folder, *arguments)
+        for stage in "completion", "registration":
+            self.rig.wait_until_active(f"/d/{stage}_node", launch)
+        assert not node.count_subscribers("/d/points")
+        depth, info = (
+            sender(self.rig, Image, "/cam/depth/image_raw"),
+            sender(self.rig, CameraInfo, "/cam/depth/camera_info"),
+        )
+        maps, overlays = self.rig.record(PointCloud2, "/d/liver/map"), self.rig.record(Image, "/d/liver/overlay")
+        probe = node.create_publisher(Marker, "/d/liver/probe", 10)
+        click = node.create_publisher(PointStamped, "/d/liver/clicked_point", 10)
+        T_room_camera = random_rigid(np.random.default_rng(0))
+        T_room_preop = T_room_camera @ shot.T_camera_preop
+        static = tf2_ros.StaticTransformBroadcaster(node)
+        static.sendTransform(transform_stamped(Time(), "room", "d_camera", T_room_camera))
+
+        def play_until(condition):
+            def is_met():
+                info(lab.pinhole_of(shot.xyz_m, 65))
+                depth(lab.depth_image(time.time_ns(), "d_camera", shot.xyz_m[..., 2]))
+                time.sleep(0.1)
+                return condition()
+
+            return wait_for(is_met)
+
+        def assert_arrives(frame, point_preop):
+            play_until(lambda: self.tf.can_transform("room", frame, Time()))
+            assert (
+                mean_distance(self.look_up("room", frame, Time())[:3, 3], apply(T_room_preop, point_preop)) < RIGHT_MM
+            )
+
+        assert_arrives("d_liver/segment_8", np.array([-40.0, -10, 10]))
+        room, hilum = (
+            Header(frame_id="room"),
+            Point(**dict(zip("xyz", apply(T_room_preop, self.landmarks[3]) / 1000, strict=True))),
+        )
+        click.publish(PointStamped(header=room, point=hilum))
+        assert_arrives("d_liver/target_1", self.landmarks[3])
+        assert target_names(self.rig, "/d")() == ["segment 8", "target 1"]
+        probe.publish(Marker(header=room, ns="hilum", points=[hilum]))
+        play_until(lambda: '"used": true' in call(self.rig, Trigger, "/d/liver/list_probe").message)
+        (row,) = json.loads(call(self.rig, Trigger, "/d/liver/list_probe").message)
+        assert row["name"] == "hilum" and row["residual_mm"] < RIGHT_MM
+
+        play_until(lambda: maps and overlays)
+        seen = 1000 * point_cloud2.read_points_numpy(maps[-1].message)
+        distances_mm = load_bundle(demo_bundle_path()).field(apply(invert(shot.T_camera_preop), seen))
+        assert len(seen) > 500 and np.quantile(np.abs(distances_mm), 0.9) < RIGHT_MM
+        assert (overlays[-1].message.encoding, overlays[-1].message.header.frame_id) == ("rgb8", "d_camera")
 
     def test_a_bad_bundle_ends_the_launch_with_its_cause(self):
         command = ["ros2", "launch", PACKAGE, LAUNCH_FILE, f"patient:={__file__}", "namespace:=bad", "respawn:=true"]
@@ -218,7 +307,8 @@ class TestRunning(unittest.TestCase):
         arguments = f"bag:={folder}", "namespace:=b", "points:=cam/points", "fixed_frame:=base", "nodes:=registration"
         self.launch(folder, *arguments, PATH=f"{folder}:{os.environ['PATH']}")
         asked = wait_for(lambda: (folder / "asked").exists() and (folder / "asked").read_text())
-        topics = "--topics /b/cam/points /b/mask /tf_static /tf --remap /tf:=/b/liver/recorded_tf"
+        pointers = "/b/liver/probe /b/liver/add_target /b/liver/clicked_point"
+        topics = f"--topics /b/cam/points /b/mask {pointers} /tf_static /tf --remap /tf:=/b/liver/recorded_tf"
         assert asked == f"bag play {folder} --loop --clock --read-ahead-queue-size 20 {topics}\n"
         wait_for(lambda: self.rig.node.count_subscribers("/b/liver/recorded_tf"))
 

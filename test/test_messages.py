@@ -196,7 +196,9 @@ def test_the_handover_keeps_points_viewpoint_and_bundle(viewpoint):
 
 
 def test_a_mask_with_padded_rows():
-    image = SimpleNamespace(encoding="mono8", height=2, width=2, step=3, data=bytes([0, 255, 9, 1, 0, 9]))
+    image = SimpleNamespace(
+        encoding="mono8", height=2, width=2, step=3, is_bigendian=0, data=bytes([0, 255, 9, 1, 0, 9])
+    )
     assert read_mask(image).tolist() == [[False, True], [True, False]]
     for changes, cause in ({"encoding": "rgb8"}, "rgb8"), ({"height": 3}, "6 bytes"):
         with pytest.raises(InputError, match=cause):

@@ -1,6 +1,8 @@
 """Both nodes as processes, over real DDS. Most tests share one pair, as a day in theatre would."""
 
+import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -13,22 +15,24 @@ import pytest
 
 pytest.importorskip("rclpy", reason="needs ROS 2: source it, or run `make setup`")
 
+import lab_messages as lab
 import yaml
 from diagnostic_msgs.msg import DiagnosticStatus
-from geometry_msgs.msg import PoseWithCovarianceStamped, TransformStamped
+from geometry_msgs.msg import PointStamped, PoseWithCovarianceStamped, TransformStamped
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState, GetState
 from rcl_interfaces.srv import DescribeParameters, SetParameters
 from rclpy.parameter import Parameter
-from ros_helpers import Camera, call
+from ros_helpers import Camera, call, sender, target_names
 from rosgraph_msgs.msg import Clock
-from sensor_msgs.msg import Image, PointCloud2
+from scipy.spatial import KDTree
+from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from std_srvs.srv import Trigger
 from tf2_msgs.msg import TFMessage
 from visualization_msgs.msg import Marker, MarkerArray
 
-from liver_completion_ros.geometry.transforms import apply, mean_distance
-from liver_completion_ros.live.settings import CropSettings, ProposalSettings, TrackingSettings
+from liver_completion_ros.geometry.transforms import apply, invert, mean_distance, random_rigid
+from liver_completion_ros.live.settings import CropSettings, LiveSettings
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
 from liver_completion_ros.messages.clouds import cloud_bytes, read_field, read_xyz
 from liver_completion_ros.messages.poses import read_transform
@@ -36,6 +40,7 @@ from liver_completion_ros.nodes import settings
 from liver_completion_ros.nodes.health import read_values
 from liver_completion_ros.patient.bundle import save_bundle
 from liver_completion_ros.simulation.scenes import SyntheticScene
+from liver_completion_ros.simulation.streams import Laparoscope
 from liver_completion_ros.test_rig.camera import CAMERA_FRAME, Cloud
 from liver_completion_ros.test_rig.picture import marker_triangles
 from liver_completion_ros.test_rig.rig import STAGES, Rig, end, node_command, wait_for
@@ -146,7 +151,7 @@ def recording(rig, message_type, topic):
 def test_the_nodes_load_no_library_that_they_can_do_without(nodes):
     loaded = {stage: Path(f"/proc/{node.pid}/maps").read_text() for stage, node in nodes.items()}
     assert "libtorch" in loaded["completion"] and "libtorch" not in loaded["registration"]
-    assert not any(name in maps for maps in loaded.values() for name in ("open3d", "vtkmodules", "matplotlib"))
+    assert not any(re.search(r"(open3d|vtkmodules|matplotlib)\S*\.so", maps) for maps in loaded.values())
 
 
 def test_silence_is_diagnosed(rig, nodes):
@@ -294,6 +299,120 @@ def test_parameters_are_described_and_checked(rig, camera, views):
     assert set_parameter(rig, REGISTRATION, "max_error_bound_mm", default_mm).successful
 
 
+def test_a_depth_image_gives_the_patch_and_the_pose_of_its_cloud(rig, camera, shots, check):
+    shot, images = shots["there"], Camera(rig, "/depth", kind=Image).connected()
+    view = Cloud(lab.serialized(lab.depth_image(0, CAMERA_FRAME, shot.xyz_m[..., 2], ">f4", 4)), shot.T_camera_preop)
+    images.send(view)
+    diagnosed(rig, COMPLETION, "no camera_info")
+    sender(rig, CameraInfo, "/camera_info")(lab.pinhole_of(shot.xyz_m, 65))
+    with recording(rig, PointCloud2, "/liver/patch") as patches:
+        of_cloud = with_stamp(patches, camera.send(Cloud.of(shot)))
+        of_image = with_stamp(patches, images.send(view))
+    np.testing.assert_allclose(read_xyz(of_image), read_xyz(of_cloud), atol=1e-6)
+    check(images, show(rig, images, view))
+    images.stop()
+    rig.node.destroy_publisher(images.publisher)
+
+
+def last_place(rig, frame):
+    """Of a tf frame, from a cloud that is yet to be sent."""
+    since_ns = time.time_ns()
+    return wait_for(lambda: [each for each in rig.poses(frame) if each.header.stamp_ns > since_ns])[-1].T_scan_preop[
+        :3, 3
+    ]
+
+
+def test_probe_points_from_another_frame_are_listed_stay_attached_and_are_cleared(rig, camera, views, demo_bundle):
+    def listed():
+        return json.loads(call(rig, Trigger, "/liver/list_probe").message)
+
+    T_camera_tracker, anatomy = random_rigid(np.random.default_rng(0)), demo_bundle.anatomy
+    T, probe = invert(T_camera_tracker) @ views["here"].T_camera_preop, sender(rig, Marker, "/liver/probe")
+    show(rig, camera, views["here"])
+    probe(lab.marker(0, "tracker", "hilum", np.zeros(3)))
+    diagnosed(rig, REGISTRATION, f"no tf from tracker to {CAMERA_FRAME}")
+    sender(rig, TFMessage, "/tf_static", latched=True)(lab.tf(0, CAMERA_FRAME, "tracker", T_camera_tracker))
+    marks, rim = apply(T, anatomy.landmarks.points), apply(T, anatomy.structures["tumour"].vertices[:50:10])
+    for name, points in ("hilum", marks[3]), ("dome", marks[2] + 30), ("tumour", rim):
+        probe(lab.marker(time.time_ns(), "tracker", name, points))
+    wait_for(lambda: [row["used"] for row in listed()] == [True, False, *[True] * 5])
+    wait_for(lambda: "left out: dome" in rig.status()["reason"])
+    probe(lab.marker(0, "tracker", "spleen", marks[0]))
+    diagnosed(rig, REGISTRATION, "'spleen' is none of")
+
+    show(rig, camera, views["there"])
+    truth = apply(views["there"].T_camera_preop, anatomy.landmarks.points[2])
+    assert mean_distance(last_place(rig, "liver_preop/dome"), truth) < RIGHT_MM
+    assert [row["residual_mm"] < RIGHT_MM for row in listed()] == [True, False, *[True] * 5]
+    assert call(rig, Trigger, "/liver/clear_probe").message == "[]"
+    probe(lab.marker(0, "tracker", "liver", marks[0]))
+    wait_for(listed)
+    probe(lab.marker(0, "", "", np.zeros(3), lab.DELETE_ALL))
+    wait_for(lambda: not listed())
+
+
+def test_new_targets_move_with_the_liver_and_their_frames_stop_with_the_pose(rig, camera, views, demo_bundle):
+    add, click = sender(rig, Marker, "/liver/add_target"), sender(rig, PointStamped, "/liver/clicked_point")
+    names, points = target_names(rig), demo_bundle.anatomy.landmarks.points[:4] + 4
+    seen = apply(views["here"].T_camera_preop, points)
+    add(lab.marker(0, "liver_preop", "from CT", points[0]))
+    add(lab.marker(0, "liver_preop", "in mm", 1000 * points[0]))
+    diagnosed(rig, REGISTRATION, "outside the liver")
+    show(rig, camera, views["here"])
+    add(lab.marker(time.time_ns(), CAMERA_FRAME, "pointed", seen[1]))
+    wait_for(lambda: "pointed" in names())
+    click(lab.clicked(time.time_ns(), CAMERA_FRAME, seen[2]))
+    click(lab.clicked(time.time_ns(), "liver_preop", points[3]))
+    wait_for(lambda: names() == [*demo_bundle.anatomy.landmarks.names, "from CT", "pointed", "target 1", "target 2"])
+
+    show(rig, camera, views["there"])
+    places = [last_place(rig, f"liver_preop/{name}") for name in ("from_CT", "pointed", "target_1", "target_2")]
+    assert np.linalg.norm(places - apply(views["there"].T_camera_preop, points), axis=1).max() < RIGHT_MM
+    camera.stream([views["gone"]])
+    wait_for(lambda: rig.status()["state"] == "lost")
+    time.sleep(0.3)
+    last = rig.poses("liver_preop/pointed")[-1].header
+    assert last == rig.poses()[-1].header and camera.sent[last.stamp_ns].T_camera_preop is not None
+
+
+def test_the_example_holds_for_a_wide_bound_and_an_unknown_target(rig, camera, views, tmp_path):
+    show(rig, camera, views["here"])
+    for parameter, words in ("max_bound_mm:=0.1", "the bound is over 0.1 mm"), ("target:=cyst", "no target 'cyst'"):
+        example, log = start_example(rig, tmp_path, "--ros-args", "-p", parameter)
+        wait_for(lambda: words in log.read_text())  # noqa: B023
+        end(example)
+        assert "GO" not in log.read_text()
+
+
+def start_example(rig, folder, *arguments):
+    with (log := folder / "example.log").open("w") as file:
+        example = subprocess.Popen([sys.executable, ROOT / "examples/use_the_pose.py", *arguments], stderr=file)
+    rig.cleanup.callback(end, example)
+    return example, log
+
+
+def shows_a_pose(overlays):
+    """By the banner of the newest, which only a pose makes green."""
+    image = wait_for(lambda: overlays)[-1].message
+    red, green, _ = np.reshape(image.data, (image.height, image.width, 3))[2, 2]
+    return image.encoding == "rgb8" and green > red
+
+
+def test_the_overlay_is_drawn_only_for_a_subscriber_and_never_ends_on_a_pose(rig, camera, views):
+    show(rig, camera, views["here"])
+    assert rig.diagnostics(REGISTRATION)["overlays"] == "0"
+    with recording(rig, Image, "/liver/overlay") as overlays:
+        wait_for(lambda: shows_a_pose(overlays))
+        wait_for(lambda: rig.diagnostics(REGISTRATION)["overlays"] != "0")
+        camera.stop()
+        wait_for(lambda: not shows_a_pose(overlays))
+        show(rig, camera, views["here"])
+        wait_for(lambda: shows_a_pose(overlays))
+        assert transition(rig, REGISTRATION, Transition.TRANSITION_DEACTIVATE)
+        wait_for(lambda: not shows_a_pose(overlays))
+    assert transition(rig, REGISTRATION, Transition.TRANSITION_ACTIVATE)
+
+
 def test_the_lifecycle(rig, camera, views, check, demo_bundle_path):
     assert call(rig, GetState, f"{REGISTRATION}/get_state").current_state.label == "active"
     show(rig, camera, views["here"])
@@ -320,10 +439,7 @@ def test_the_lifecycle(rig, camera, views, check, demo_bundle_path):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_killed_node_recovers_with_no_stale_pose(stage, rig, nodes, camera, views, check, demo_bundle_path, tmp_path):
     """The example node listens throughout, and must hold while tf still offers the last pose."""
-    log = tmp_path / "example.log"
-    with log.open("w") as file:
-        example = subprocess.Popen([sys.executable, ROOT / "examples/use_the_pose.py"], stderr=file)
-    rig.cleanup.callback(end, example)
+    example, log = start_example(rig, tmp_path)
     show(rig, camera, views["here"])
     wait_for(lambda: log.read_text().endswith("GO\n"))
 
@@ -397,6 +513,39 @@ def test_ctrl_c_ends_both_with_zero_and_clears_the_markers(rig, nodes, camera, v
         wait_for(lambda: anatomies[-1].message.markers[0].action == Marker.DELETEALL)
 
 
+def test_a_sweep_with_tf_gives_a_map_and_the_targets_of_this_instance(rig, demo_bundle, demo_bundle_path, tmp_path):
+    anatomy, target = demo_bundle.anatomy, np.array([-40.0, -10, 10])
+    (tmp_path / "targets.csv").write_text("name,x,y,z\nsegment 8,-40,-10,10\n")
+    parameters = {"fixed_frame": "base", "liver_frame": "scope_liver", "targets": tmp_path / "targets.csv"}
+    nodes = rig.start_both(demo_bundle_path, "/scope", **parameters)
+    scope, arm = Camera(rig, "/scope/points").connected(), sender(rig, TFMessage, "/tf")
+    maps = rig.record(PointCloud2, "/scope/liver/map")
+    goals, moments = rig.poses("scope_liver/segment_8"), {}
+    sweep = Laparoscope(anatomy.liver, anatomy.anterior, np.random.default_rng(0), True).sweep(
+        lambda points: points, 60
+    )
+    for each in sweep:
+        moments[each.stamp_ns] = each
+        scope.send(Cloud(cloud_bytes(Header(0, "scope"), each.xyz_m), None), each.stamp_ns)
+        arm(lab.tf(each.stamp_ns, "base", "scope", each.T_fixed_camera))
+        time.sleep(1 / 15)
+        if len(goals) >= 10 and each.time_s > 3:
+            break
+    assert target_names(rig, "/scope")() == ["segment 8"] and not rig.poses("liver_preop/segment_8")
+    assert len(goals) >= 10 and {goal.header.frame_id for goal in goals} == {"base"}
+    errors_mm = [
+        mean_distance(g.T_scan_preop[:3, 3], moments[g.header.stamp_ns].move(target[None])) for g in list(goals)
+    ]
+    assert np.median(errors_mm) < RIGHT_MM
+
+    seen = maps[-1].message
+    liver = moments[Header.of(seen).stamp_ns].move(anatomy.liver.sample(50_000, np.random.default_rng(0))[0])
+    points = 1000 * read_xyz(seen)[0]
+    assert seen.header.frame_id == "base" and np.quantile(KDTree(liver).query(points)[0], 0.8) < RIGHT_MM
+    assert np.ptp(points, axis=0).max() > 180  # One frame takes in about 120 mm of it.
+    assert [end(node) for node in nodes.values()] == [0, 0]
+
+
 def test_bad_input_ends_a_node_with_one_line(rig, demo_bundle, demo_bundle_path, tmp_path):
     damaged, failed = tmp_path / "damaged.bundle", tmp_path / "failed.bundle"
     damaged.write_bytes(demo_bundle_path.read_bytes()[:5000])
@@ -441,8 +590,8 @@ def test_a_bags_tf_is_passed_on_without_its_old_poses(rig):
 
 
 def test_the_config_file_and_the_manual_have_every_parameter():
-    groups = [settings.CompletionSetup, settings.CompletionSettings, CropSettings, ProposalSettings]
-    groups += [settings.RegistrationSetup, settings.RegistrationSettings, TrackingSettings]
+    groups = [settings.CompletionSetup, settings.CompletionSettings, *LiveSettings()]
+    groups += [settings.RegistrationSetup, settings.RegistrationSettings]
     defaults = {each.name: each.default for group in groups for each in fields(group)}
     config = yaml.safe_load((ROOT / "config/liver_completion.yaml").read_text())["/**"]["ros__parameters"]
     as_in_code = {name: tuple(value) if isinstance(value, list) else value for name, value in config.items()}

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
     from liver_completion_ros.reports.tables import Table
 
 _IN_ONE_PROCESS = ("stages", "start-up", "goicp", "first-pose", "mise", "threads", "tracking", "tracking-peers")
-PARTS = (*_IN_ONE_PROCESS, "scaling", "nodes", "soak")
+_OVER_DDS = {
+    "nodes": "Through both nodes, over DDS",
+    "transport": "640x480 frames at 30 Hz that reach completion_node, with no DDS profile",
+    "soak": "Soak test of the nodes",
+}
+PARTS = (*_IN_ONE_PROCESS, "scaling", *_OVER_DDS)
 DEFAULT_PARTS = ("stages", "tracking")
 
 
@@ -52,7 +57,7 @@ def benchmark(
     if not as_json:
         typer.echo(f"Bundle {patient.id}; {THREADS} threads on {about['machine']}; load before the run: {load}.")
     for name in names:
-        if name in ("nodes", "soak"):
+        if name in _OVER_DDS:
             table = _through_the_nodes(name, path, seconds, minutes, device)
         else:
             table = getattr(benchmarks, name.replace("-", "_"))()
@@ -62,11 +67,14 @@ def benchmark(
 def _through_the_nodes(name: str, bundle: Path, seconds: float, minutes: float, device: str) -> "Table":
     from liver_completion_ros.reports.tables import Table
 
-    title = "Soak test of the nodes" if name == "soak" else "Through both nodes, over DDS"
+    title = _OVER_DDS[name]
     if find_spec("rclpy") is None:
         return Table(title, [], "Skipped: this needs ROS 2. Source it, or run `make setup`.")
     from liver_completion_ros.test_rig.benchmark import STREAMS, benchmark_nodes, soak
+    from liver_completion_ros.test_rig.transport import count_arrivals
 
+    if name == "transport":
+        return Table(title, count_arrivals(bundle))
     if name == "soak":
         return Table(title, [soak(bundle, minutes, device)])
     return Table(title, [{"stream": str(each)} | benchmark_nodes(bundle, each, seconds, device) for each in STREAMS])

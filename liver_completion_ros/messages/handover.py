@@ -7,6 +7,7 @@ import zlib
 from typing import Any
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.live.frames import Frame
@@ -23,11 +24,14 @@ from liver_completion_ros.messages.clouds import (
 )
 
 _VIEWPOINT = ("vp_x", "vp_y", "vp_z")  # PCL's names
+_TURN = ("vp_rx", "vp_ry", "vp_rz")  # the camera's, as a rotation vector
 _PREOP = ("preop_x", "preop_y", "preop_z")
 
 
 def patch_bytes(frame: Frame, bundle_id: str) -> bytes:
     more = _fields(_VIEWPOINT, frame.viewpoint) if frame.viewpoint.any() else {}
+    if frame.rotation is not None:
+        more |= dict(zip(_TURN, Rotation.from_matrix(frame.rotation).as_rotvec().astype(np.float32), strict=True))
     if frame.colours is not None:
         more["rgb"] = (frame.colours @ np.array([1 << 16, 1 << 8, 1], np.uint32)).view(np.float32)
     return cloud_bytes(Header(frame.stamp_ns, frame.frame_id), frame.points / MM_PER_M, bundle=_tag(bundle_id), **more)
@@ -36,9 +40,10 @@ def patch_bytes(frame: Frame, bundle_id: str) -> bytes:
 def read_patch(cloud: Any) -> Frame:
     header, points, packed = Header.of(cloud), _read_mm(cloud, XYZ), read_colours(cloud)
     viewpoint = _read_mm(cloud, _VIEWPOINT)[0] if len(points) and _VIEWPOINT[0] in field_names(cloud) else np.zeros(3)
-    return Frame(
-        header.stamp_ns, points, viewpoint, header.frame_id, None if packed is None else as_rgb(packed.ravel())
-    )
+    colours, rotation = None if packed is None else as_rgb(packed.ravel()), None
+    if len(points) and _TURN[0] in field_names(cloud):
+        rotation = Rotation.from_rotvec(read_xyz(cloud, _TURN)[0, 0].astype(float)).as_matrix()
+    return Frame(header.stamp_ns, points, viewpoint, header.frame_id, colours, rotation)
 
 
 def survey_bytes(header: Header, survey: Survey, bundle_id: str) -> bytes:

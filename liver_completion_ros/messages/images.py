@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.polynomial.polynomial import polyval
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.messages.cdr import Header, Writer
@@ -12,7 +13,8 @@ _MASKS = {"mono8": "u1", "8UC1": "u1", "mono16": "u2", "16UC1": "u2", "32SC1": "
 _DEPTHS = {"16UC1": "u2", "mono16": "u2", "32FC1": "f4"}  # REP 118: integers are mm, and floats metres
 DEPTH_ENCODINGS = tuple(_DEPTHS)
 _MODELS = {"": 8, "plumb_bob": 8, "rational_polynomial": 8, "equidistant": 4}  # and their most coefficients
-_ITERATIONS, _TOLERANCE = 40, 1e-5
+_ANGLES = np.linspace(0, 1.5, 4096)  # from the optical axis
+_TANGENTIAL_ROUNDS = 5
 
 
 def read_mask(image: Any) -> np.ndarray:
@@ -48,15 +50,15 @@ def depth_to_xyz(depths_m: np.ndarray, info: Any, is_rectified: bool) -> np.ndar
         return np.moveaxis(rays * np.maximum(depths_m, 0), 0, -1)
 
 
-def image_bytes(header: Header, rgb: np.ndarray) -> bytes:
-    """A serialized Image of (height, width, 3) bytes."""
+def image_bytes(header: Header, pixels: np.ndarray, encoding: str = "rgb8") -> bytes:
+    """A serialized Image."""
     writer = Writer()
     writer.header(header)
-    writer.numbers("I", *rgb.shape[:2])
-    writer.string("rgb8")
+    writer.numbers("I", *pixels.shape[:2])
+    writer.string(encoding)
     writer.numbers("B", 0)  # is_bigendian
-    writer.numbers("I", 3 * rgb.shape[1])
-    writer.sequence(rgb.ravel())
+    writer.numbers("I", pixels[0].nbytes)
+    writer.sequence(pixels.ravel().view(np.uint8))
     return bytes(writer)
 
 
@@ -86,25 +88,26 @@ def _rays(
     rows, columns = (
         start + step * index for start, step, index in zip(corner, binning, np.indices(shape), strict=True)
     )
-    seen = ((columns - cx - skew * (rows - cy) / fy) / fx + 1j * (rows - cy) / fy).astype(np.complex64)
-    k1, k2, p1, p2, k3, k4, k5, k6 = (*map(float, distortion), *[0.0] * 8)[:8]
-
-    def distorted(point: np.ndarray) -> np.ndarray:
-        """OpenCV's models, for points as complex numbers. A fisheye's point is an angle from the axis."""
-        r2 = point.real**2 + point.imag**2
-        if is_fisheye:
-            return point * (1 + r2 * (k1 + r2 * (k2 + r2 * (p1 + r2 * p2))))
-        radial = (1 + r2 * (k1 + r2 * (k2 + r2 * k3))) / (1 + r2 * (k4 + r2 * (k5 + r2 * k6)))
-        return point * radial + 2 * r2 * complex(p2, p1) + point**2 * complex(p2, -p1)
-
-    with np.errstate(all="ignore"):
-        true = seen.copy()
-        for _ in range(_ITERATIONS):
-            if not (np.abs(miss := distorted(true) - seen) > _TOLERANCE).any():
-                break
-            true -= 0.8 * miss
-        true[~(np.abs(miss) < 100 * _TOLERANCE)] = np.nan
-        if is_fisheye:
-            angle = np.abs(true) + 1e-12
-            true *= np.where(angle < 1.5, np.tan(angle) / angle, np.nan)
+    seen = (columns - cx - skew * (rows - cy) / fy) / fx + 1j * (rows - cy) / fy
+    true = _undistorted(seen, distortion, is_fisheye) if distortion or is_fisheye else seen
     return np.array([true.real, true.imag, np.ones(shape)], np.float32)
+
+
+def _undistorted(seen: np.ndarray, distortion: tuple[float, ...], is_fisheye: bool) -> np.ndarray:
+    """Inverts OpenCV's models, for points as complex numbers.
+
+    The radial part is read from a table. Iterating on it diverges for a strong lens, or ends beyond its fold.
+    """
+    k1, k2, p1, p2, k3, k4, k5, k6 = (*distortion, *[0.0] * 8)[:8]
+    radii = np.tan(_ANGLES)
+    if is_fisheye:
+        bent, p1, p2 = _ANGLES * polyval(_ANGLES**2, (1, k1, k2, p1, p2)), 0.0, 0.0
+    else:
+        bent = radii * polyval(radii**2, (1, k1, k2, k3)) / polyval(radii**2, (1, k4, k5, k6))
+    rising = slice(1 + np.argmin(np.append(np.diff(bent) > 0, False)))
+    true = np.zeros_like(seen)
+    for _ in range(_TANGENTIAL_ROUNDS if p1 or p2 else 1):
+        radial = seen - 2 * np.abs(true) ** 2 * complex(p2, p1) - true**2 * complex(p2, -p1)
+        radius = np.abs(radial) + 1e-12
+        true = radial * (np.interp(radius, bent[rising], radii[rising], right=np.nan) / radius)
+    return true

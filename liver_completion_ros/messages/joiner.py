@@ -25,7 +25,7 @@ class Exposure(NamedTuple):
     def of(cls, message: Any) -> "Exposure":
         """A PointCloud2 or an Image."""
         if not (header := Header.of(message)).frame_id:
-            raise InputError("the cloud has no frame_id, so a pose would have no frame")
+            raise InputError("the cloud or depth image has no frame_id, so a pose would have no frame")
         if hasattr(message, "encoding"):
             return cls(header, read_depth(message))
         return cls(header, read_xyz(message), read_colours(message))
@@ -38,10 +38,11 @@ class Capture(NamedTuple):
     T_fixed_camera: np.ndarray | None
     colours: np.ndarray | None
 
-    def cropped(self, settings: CropSettings, with_colours: bool) -> tuple[Frame, Crop]:
+    def cropped(self, settings: CropSettings, for_drawing: bool) -> tuple[Frame, Crop]:
         crop = crop_frame(self.xyz_m, settings, self.mask, self.T_fixed_camera)
-        colours = as_rgb(self.colours[crop.pixels]) if with_colours and self.colours is not None else None
-        return Frame(self.header.stamp_ns, crop.points, crop.viewpoint, self.header.frame_id, colours), crop
+        colours = as_rgb(self.colours[crop.pixels]) if for_drawing and self.colours is not None else None
+        rotation = self.T_fixed_camera[:3, :3] if for_drawing and self.T_fixed_camera is not None else None
+        return Frame(self.header.stamp_ns, crop.points, crop.viewpoint, self.header.frame_id, colours, rotation), crop
 
 
 class Joiner:
@@ -54,6 +55,9 @@ class Joiner:
 
     def add_mask(self, image: Any) -> None:
         self._masks.append((Header.of(image).stamp_ns, read_mask(image)))
+
+    def has_mask_since(self, stamp_ns: int) -> bool:
+        return bool(self._masks) and self._masks[-1][0] >= stamp_ns
 
     def add_info(self, info: Any) -> None:
         self._info = info

@@ -67,10 +67,9 @@ def _points_mm(marker: Any) -> np.ndarray:
     position, turn = marker.pose.position, marker.pose.orientation
     if not len(marker.points):
         return _mm([position])
-    is_turned = any((turn.x, turn.y, turn.z))  # RViz too takes an orientation of zeros for none.
-    return (
-        apply(read_transform(position, turn), _mm(marker.points)) if is_turned else _mm(marker.points) + _mm([position])
-    )
+    if not any((turn.x, turn.y, turn.z)):  # RViz too takes an orientation of zeros for none.
+        return _mm(marker.points) + _mm([position])
+    return apply(read_transform(position, turn, "the Marker's pose"), _mm(marker.points))
 
 
 def _mm(points: Any) -> np.ndarray:

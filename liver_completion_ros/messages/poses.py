@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.transforms import rigid
 from liver_completion_ros.live.targets import target_frames
 from liver_completion_ros.messages.cdr import MM_PER_M, Header, Writer
@@ -23,10 +24,8 @@ def tf_bytes(
     targets_mm: Iterable[np.ndarray] = (),
 ) -> bytes:
     """A serialized TFMessage: the liver's frame, and then each named target's, which is turned as the liver is."""
-    frames, turn = (
-        (liver_frame, *target_frames(liver_frame, names)),
-        Rotation.from_matrix(T_scan_preop[:3, :3]).as_quat(),
-    )
+    frames = liver_frame, *target_frames(liver_frame, names)
+    turn = Rotation.from_matrix(T_scan_preop[:3, :3]).as_quat()
     writer = Writer()
     writer.numbers("I", len(frames))
     for frame, place in zip(frames, chain([T_scan_preop[:3, 3]], targets_mm), strict=False):
@@ -57,7 +56,9 @@ def write_pose(writer: Writer, T: np.ndarray) -> None:
     writer.numbers("d", *T[:3, 3] / MM_PER_M, *Rotation.from_matrix(T[:3, :3]).as_quat())
 
 
-def read_transform(position: Any, q: Any) -> np.ndarray:
+def read_transform(position: Any, q: Any, what: str = "the pose") -> np.ndarray:
     """The two parts of a Pose or a Transform message as a 4x4 matrix in mm."""
-    translation_m = np.array([position.x, position.y, position.z])
-    return rigid(Rotation.from_quat([q.x, q.y, q.z, q.w]).as_matrix(), translation_m * MM_PER_M)
+    translation_m, quaternion = np.array([position.x, position.y, position.z]), [q.x, q.y, q.z, q.w]
+    if not (np.isfinite(translation_m).all() and 0 < np.linalg.norm(quaternion) < np.inf):
+        raise InputError(f"{what} is no transform: its quaternion is zero, or a number is not finite")
+    return rigid(Rotation.from_quat(quaternion).as_matrix(), translation_m * MM_PER_M)

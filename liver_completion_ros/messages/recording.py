@@ -24,9 +24,9 @@ class Feed:
         self._messages, self._type, self._take = bag.messages(topic, raw=True), bag.topics[topic][0], take
         self._next = next(self._messages, None)
 
-    def until(self, time_ns: float) -> None:
+    def until(self, time_ns: float, is_enough: Callable[[], bool] = lambda: False) -> None:
         """A bad message raises `InputError`, and the next call goes on after it."""
-        while self._next is not None and self._next[0] <= time_ns:
+        while self._next is not None and self._next[0] <= time_ns and not is_enough():
             (_, data), self._next = self._next, next(self._messages, None)
             self._take(deserialize(data, self._type))
 
@@ -52,7 +52,8 @@ class Recording:
         }
         self.topic = bag.topic_of([CLOUD_TYPE, IMAGE_TYPE], topic, "--topic", others)
         self.joiner = joiner = Joiner(settings.frame.fixed_frame, bool(mask_topic), self.topic)
-        self._feeds = [Feed(bag, mask_topic, joiner.add_mask)] if mask_topic else []
+        self._masks = Feed(bag, mask_topic, joiner.add_mask) if mask_topic else None
+        self._tf_feeds: list[Feed] = []
         self._info, self._tf_topics = None, [name for name in ("/tf_static", "/tf") if name in bag.topics]
         if self.topic in images:
             self._info = Feed(bag, bag.topic_of([INFO_TYPE], self._info_topic(self.topic), "--topic"), joiner.add_info)
@@ -61,7 +62,7 @@ class Recording:
 
     def feed(self, name: str, take: Callable[[Any], None]) -> Feed | None:
         """Of the bag's topic of that name, in any namespace. Its messages may need tf."""
-        topics = [topic for topic in self.bag.topics if f"/{topic}".endswith(f"/{name}")]
+        topics = [topic for topic, (_, count) in self.bag.topics.items() if count and f"/{topic}".endswith(f"/{name}")]
         if len(topics) > 1:
             raise InputError(f"the bag has {' and '.join(topics)}: keep only the one that goes with these clouds")
         if not topics:
@@ -74,7 +75,7 @@ class Recording:
         topics, self._tf_topics = self._tf_topics, []
         for topic in topics:
             feed = Feed(self.bag, topic, partial(self.joiner.tree.add, is_static=topic != "/tf"))
-            self._feeds.append(feed)
+            self._tf_feeds.append(feed)
             if topic != "/tf":  # It is latched, and a recorder may have got it late.
                 feed.until(float("inf"))
 
@@ -86,18 +87,22 @@ class Recording:
         kind = self.bag.topics[self.topic][0]
         for time_ns, data in self.bag.messages(self.topic, raw=True):
             try:
-                for feed in self._feeds:
-                    feed.until(time_ns + self._settings.max_wait_s * NS_PER_S)
                 yield time_ns, self._joined(Exposure.of(deserialize(data, kind)), time_ns)
             except InputError as error:
                 yield time_ns, error
 
     def _joined(self, exposure: Exposure, time_ns: int) -> Capture:
+        latest_ns = time_ns + self._settings.max_wait_s * NS_PER_S
+        for feed in self._tf_feeds:
+            feed.until(latest_ns)
+        if self._masks:  # Only so many are kept, so those after this frame's own must wait.
+            self._masks.until(time_ns)
+            self._masks.until(latest_ns, partial(self.joiner.has_mask_since, exposure.header.stamp_ns))
         if self._info:  # A zoom changes it, so it is read ahead only if none has come yet.
             self._info.until(time_ns)
             with suppress(InputError):
                 return self.joiner.join(exposure, self._settings.mask_max_age_s)
-            self._info.until(time_ns + self._settings.max_wait_s * NS_PER_S)
+            self._info.until(latest_ns)
         return self.joiner.join(exposure, self._settings.mask_max_age_s)
 
     def _is_depth(self, topic: str) -> bool:

@@ -1,12 +1,11 @@
 """The last seconds of /tf and /tf_static, for the nodes and for `replay`, which has no ROS and so no tf2."""
 
 from bisect import bisect_left
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from liver_completion_ros.errors import InputError, NotYet
+from liver_completion_ros.errors import NotYet
 from liver_completion_ros.geometry.transforms import invert, moved_about, step_about
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
 from liver_completion_ros.messages.poses import read_transform
@@ -33,9 +32,8 @@ class TransformTree:
             if is_static:
                 self._links[child] = _Link(parent, [], [each.transform])
             elif not link or link.parent != parent or not link.stamps_ns or stamp_ns < link.stamps_ns[-1] - _KEPT_NS:
-                self._links[child] = _Link(
-                    parent, [stamp_ns], [each.transform]
-                )  # A bag has looped, or the tree changed.
+                # It is new, the tree has changed, or a bag has looped.
+                self._links[child] = _Link(parent, [stamp_ns], [each.transform])
             else:
                 at = bisect_left(link.stamps_ns, stamp_ns)
                 same = slice(at, at + (link.stamps_ns[at : at + 1] == [stamp_ns]))
@@ -72,15 +70,10 @@ class TransformTree:
         after = _matrix(transforms[at], child)
         if not stamps_ns or stamps_ns[at] == stamp_ns:
             return after
-        before, share = (
-            _matrix(transforms[at - 1], child),
-            (stamp_ns - stamps_ns[at - 1]) / (stamps_ns[at] - stamps_ns[at - 1]),
-        )
+        before = _matrix(transforms[at - 1], child)
+        share = (stamp_ns - stamps_ns[at - 1]) / (stamps_ns[at] - stamps_ns[at - 1])
         return before @ moved_about(share * step_about(invert(before) @ after, np.zeros(3)), np.zeros(3))
 
 
 def _matrix(transform: Any, child: str) -> np.ndarray:
-    with suppress(ValueError):
-        if np.isfinite(T := read_transform(transform.translation, transform.rotation)).all():
-            return T
-    raise InputError(f"the tf of {child} is no transform: its quaternion is zero, or a number is not finite")
+    return read_transform(transform.translation, transform.rotation, f"the tf of {child}")

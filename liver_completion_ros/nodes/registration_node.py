@@ -88,6 +88,7 @@ class RegistrationNode(LiverNode):
     def stop(self) -> None:
         self._pointers.stop()
         self._announce()
+        self._overlay.end(_NOT_ACTIVE)
 
     def beat(self) -> None:
         if self.active:
@@ -100,7 +101,8 @@ class RegistrationNode(LiverNode):
 
     def describe(self) -> tuple[bytes, str, dict[str, object]]:
         status = self._status()
-        return _level(status), f"{status.state}: {status.reason}", {"device": "cpu", "state": status.state}
+        values: dict[str, object] = {"device": "cpu", "state": status.state, "overlays": self._overlay.count}
+        return _level(status), f"{status.state}: {status.reason}", values
 
     def _options(self) -> RegistrationOptions:
         setup, settings = self.settings[RegistrationSetup], self.settings[RegistrationSettings]
@@ -146,10 +148,8 @@ class RegistrationNode(LiverNode):
         """After each call to the follower: say what changed, send the pose if there is one, and search if due."""
         self._announce()
         if pose is not None:
-            header, liver_frame = (
-                Header(pose.stamp_ns, self._follower.frame_ids.current),
-                self.settings[RegistrationSetup].liver_frame,
-            )
+            header = Header(pose.stamp_ns, self._follower.frame_ids.current)
+            liver_frame = self.settings[RegistrationSetup].liver_frame
             self._tf.publish(poses.tf_bytes(header, pose.T_scan_preop, liver_frame, pose.target_names, pose.targets_mm))
             self._poses.publish(poses.pose_bytes(header, pose.T_scan_preop, pose.covariance))
             self._targets.publish(poses.targets_bytes(header, pose.targets_mm, pose.bounds_mm))

@@ -1,6 +1,7 @@
 """Text in a picture."""
 
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
@@ -8,9 +9,14 @@ from PIL import Image, ImageDraw, ImageFont
 
 @cache
 def _font(size: int, bold: bool) -> ImageFont.FreeTypeFont:
-    from matplotlib import get_data_path  # Pillow's own font has only the Latin alphabet.
+    """matplotlib's, as Pillow's own has only the Latin alphabet. It is found with no import, which a node is spared."""
+    matplotlib = find_spec("matplotlib")
+    assert matplotlib and matplotlib.origin
+    path = Path(matplotlib.origin).parent / f"mpl-data/fonts/ttf/DejaVuSans{'-Bold' * bold}.ttf"
+    if not path.exists():  # Debian's package keeps its data elsewhere.
+        from matplotlib import get_data_path
 
-    path = Path(get_data_path(), "fonts", "ttf", f"DejaVuSans{'-Bold' * bold}.ttf")
+        path = Path(get_data_path(), "fonts", "ttf", path.name)
     return ImageFont.truetype(path, size, layout_engine=ImageFont.Layout.BASIC)
 
 

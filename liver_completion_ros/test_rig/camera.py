@@ -21,7 +21,7 @@ _LIVER_RED = np.array(0xFFA03C32, np.uint32).view(np.float32)  # opaque, so as a
 
 
 class Cloud(NamedTuple):
-    data: bytes  # a serialized PointCloud2
+    data: bytes  # a serialized PointCloud2, or Image
     T_camera_preop: np.ndarray | None  # None if no liver is in it
 
     @classmethod
@@ -38,9 +38,9 @@ class Sent(NamedTuple):
 
 
 class Camera:
-    def __init__(self, rig: Rig, topic: str = "/points", reliable: bool = True) -> None:
+    def __init__(self, rig: Rig, topic: str = "/points", reliable: bool = True, kind: type = PointCloud2) -> None:
         reliability = ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
-        self.publisher = rig.node.create_publisher(PointCloud2, topic, QoSProfile(depth=2, reliability=reliability))
+        self.publisher = rig.node.create_publisher(kind, topic, QoSProfile(depth=2, reliability=reliability))
         self.sent: dict[int, Sent] = {}  # by stamp
         self.stopping = threading.Event()  # ends `play`
 

@@ -110,14 +110,14 @@ class Rig:
         if process.returncode is not None:
             raise RuntimeError(f"{name} ended with status {process.returncode}")
 
-    def record(self, message_type: type, topic: str, keep: int | None = None) -> deque[Received]:
+    def record(self, message_type: type, topic: str, keep: int | None = None, qos: Any = 100) -> deque[Received]:
         """The topic's messages from now on, or the last `keep` of them."""
         received: deque[Received] = deque(maxlen=keep)
 
         def note(data: Any) -> None:
             received.append(Received(time.monotonic(), data, message_type))
 
-        self.node.create_subscription(message_type, topic, note, 100, raw=True)
+        self.node.create_subscription(message_type, topic, note, qos, raw=True)
         return received
 
     def poses(self, liver_frame: str = LIVER_FRAME) -> list[SeenPose]:
