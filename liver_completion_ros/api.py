@@ -256,7 +256,7 @@ class Patient:
 
         named = partial(named_probe, anatomy=self.bundle.anatomy, targets=self.landmarks, accuracy=self._accuracy)
         if isinstance(given, File):
-            read = read_landmarks_noting(Path(given), like=scale)[0]
+            read = read_landmarks_noting(Path(given), like=scale, needs_names=True)[0]
             try:
                 return named(read.names, read.points)
             except InputError as error:

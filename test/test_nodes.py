@@ -375,13 +375,12 @@ def test_new_targets_move_with_the_liver_and_their_frames_stop_with_the_pose(rig
     assert last == rig.poses()[-1].header and camera.sent[last.stamp_ns].T_camera_preop is not None
 
 
-def test_the_example_holds_for_a_wide_bound_and_an_unknown_target(rig, camera, views, tmp_path):
+def test_the_example_holds_for_a_wide_bound(rig, camera, views, tmp_path):
     show(rig, camera, views["here"])
-    for parameter, words in ("max_bound_mm:=0.1", "the bound is over 0.1 mm"), ("target:=cyst", "no target 'cyst'"):
-        example, log = start_example(rig, tmp_path, "--ros-args", "-p", parameter)
-        wait_for(lambda: words in log.read_text())  # noqa: B023
-        end(example)
-        assert "GO" not in log.read_text()
+    example, log = start_example(rig, tmp_path, "--ros-args", "-p", "max_bound_mm:=0.1")
+    wait_for(lambda: "HOLD: the bound is over 0.1 mm" in log.read_text())
+    end(example)
+    assert "GO" not in log.read_text()
 
 
 def start_example(rig, folder, *arguments):

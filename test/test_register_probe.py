@@ -55,6 +55,11 @@ def test_an_unknown_name_is_bad_input_that_lists_the_known(register, name):
     assert (status, out) == (2, "") and f"probe.csv: the probe point {name!r} is none of: tumour" in err
 
 
+def test_a_point_with_no_name_is_not_taken_for_the_landmark_of_its_number(register):
+    status, _, err = register([("dome", [10, 20, 30]), ("", [40, 20, 30])])
+    assert status == 2 and "point 2 has no name" in err
+
+
 def test_a_point_shrinks_its_bound_and_many_wrong_ones_refuse(demo_bundle_path, files, truth):  # noqa: F811
     patient, scan = api.Patient(demo_bundle_path, device="cpu"), np.loadtxt(files / "scan.xyz")
     deep = "right lobe, deep"

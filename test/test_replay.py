@@ -21,6 +21,7 @@ from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.messages.clouds import cloud_bytes, read_xyz
 from liver_completion_ros.messages.poses import read_transform
 from liver_completion_ros.messages.recording import Recording
+from liver_completion_ros.reports.live_sight import live_sight
 from liver_completion_ros.simulation.scenes import SyntheticScene
 
 START_NS, PERIOD_NS = 1_700_000_000_000_000_000, 200_000_000
@@ -166,6 +167,10 @@ def test_a_scene_that_never_showed_the_liver_gets_no_pose(pipeline, demo_bundle,
         crop = crop_frame(scene.frame(**shown).xyz_m, CropSettings())
         assert player.play(Frame(second * 10**9, crop.points, crop.viewpoint), second) is None
         assert "refused" in player.follower.status.reason
+    if "drape_mm" in shown:  # Seconds later the refused fit is still drawn, but only where tf keeps it in place.
+        for rotation in None, np.eye(3):
+            sight = live_sight(player.follower, Frame(4 * 10**9, crop.points, crop.viewpoint, rotation=rotation))
+            assert not sight.is_pose and (sight.estimate is None) == (rotation is None)
 
 
 @pytest.mark.parametrize("gap_mm", [0, 10])

@@ -21,7 +21,7 @@ def read_landmarks(path: Path | str) -> Landmarks:
 
 
 def read_landmarks_noting(
-    path: Path, model_in_metres: bool = False, like: np.ndarray | None = None
+    path: Path, model_in_metres: bool = False, like: np.ndarray | None = None, needs_names: bool = False
 ) -> tuple[Landmarks, list[str]]:
     """The landmarks, and what was done to them. What a table does not declare is `like` a scan's scale."""
     mm_per_unit: float | None
@@ -50,6 +50,8 @@ def read_landmarks_noting(
     if mm_per_unit is None and np.abs(points).max() < 3 and (model_in_metres or 0 < np.ptp(points, axis=0).max() < 0.5):
         mm_per_unit, notes = 1000.0, [*notes, "converted the landmarks from metres to millimetres"]
     given = names or [""] * len(points)
+    if needs_names and (nameless := [number for number, name in enumerate(given, 1) if not _printable(name)]):
+        raise InputError(f"{path}: point {nameless[0]} has no name; give each row as name,x,y,z")
     names = tuple(_printable(name) or f"landmark {number}" for number, name in enumerate(given, 1))
     return Landmarks(names, points * (mm_per_unit or 1.0)), notes
 

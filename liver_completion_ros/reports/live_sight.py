@@ -26,4 +26,5 @@ def live_sight(follower: Follower, frame: Frame, reason: str = "") -> Sight:
         view = searched.points, searched.colours, searched.viewpoint, searched.rotation
         return Sight(state, sight.reason, *view, None if search.survey else found.liver_points, found.unchecked)
     # A slow search ends after its frame has gone stale. In a fixed frame, its fit still lies where it did.
-    return replace(sight, estimate=found.unchecked) if search.tick.has_tf and 0 <= age_ns < _RECENT_NS else sight
+    is_in_place = frame.rotation is not None and 0 <= age_ns < _RECENT_NS
+    return replace(sight, estimate=found.unchecked) if is_in_place else sight
