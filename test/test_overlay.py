@@ -28,9 +28,9 @@ from liver_completion_ros.reports.overlay import (
     Sight,
     draw_overlay,
 )
-from liver_completion_ros.simulation.scenes import FIELD_OF_VIEW_DEG, SyntheticScene
+from liver_completion_ros.simulation.scenes import SyntheticScene
 
-FOCAL = VIEW[0] / 2 / np.tan(np.radians(FIELD_OF_VIEW_DEG / 2))
+FOCAL = VIEW[0] / 2 / np.tan(np.radians(65.0 / 2))
 YELLOW, PINK = rgb("#f0e442"), rgb("#cc79a7")  # the first two structures
 
 
