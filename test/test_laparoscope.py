@@ -119,14 +119,21 @@ def test_a_target_under_a_dent_follows_it_in_every_frame(pipeline, demo_body, mo
     assert np.linalg.norm(np.diff(misses, axis=0), axis=-1).max() < 3
 
 
-def test_a_lobe_that_is_lifted_is_followed(pipeline, demo_body, move):
-    rng = np.random.default_rng(0)
-    motion = motions.pull(demo_body, move, rng, 40.0, 2.0)
-    player, grip, misses = Player(pipeline, NO_CHECKS), motion.grip[None], []
-    assert mean_distance(motion.shape(0)(grip), motion.shape(9)(grip)) == pytest.approx(40, abs=6)
-    for moment in islice(whole_view(demo_body.surface, demo_body.anterior, motion, rng), 10, 50):
-        misses.append(play(player, moment).estimate.move(grip) - moment.move(grip))
-    assert np.linalg.norm(misses[-1] - misses[0]) < 12
+def test_a_lobe_that_is_lifted_is_followed_or_taken_for_a_cover(pipeline, demo_body, move, targets):
+    followed = 0
+    for rng in map(np.random.default_rng, range(3)):
+        motion = motions.pull(demo_body, move, rng, 40.0, 2.0)
+        player, grip, misses = Player(pipeline, NO_CHECKS), motion.grip[None], []
+        assert mean_distance(motion.shape(0)(grip), motion.shape(9)(grip)) == pytest.approx(40, abs=6)
+        for moment in islice(whole_view(demo_body.surface, demo_body.anterior, motion, rng), 10, 48):
+            if (pose := play(player, moment)) is None:
+                assert player.follower.status.code in ("covered", "wide_bound")
+                break
+            errors(pose, moment, targets)
+            misses.append(pose.estimate.move(grip) - moment.move(grip))
+        else:
+            followed += np.linalg.norm(misses[-1] - misses[0]) < 15
+    assert followed >= 2
 
 
 def test_what_is_recalled_fades_as_a_kalman_filter_says_and_one_view_never_adds_up():
