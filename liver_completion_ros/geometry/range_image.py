@@ -84,9 +84,19 @@ class RangeImage:
         return (normals * (filled & is_smooth & (ndimage.minimum_filter(shares, 3) > 0.2))[..., None]).reshape(-1, 3)
 
     @cached_property
+    def near_mm(self) -> float:
+        """The range of the view's near quarter."""
+        return float(np.quantile(self.ranges[self.counts > 0], 0.25))
+
+    @property
+    def area_mm2(self) -> float:
+        """Of the view, at that range."""
+        return float(np.count_nonzero(self.counts) * (self._cell * self.near_mm) ** 2)
+
+    @cached_property
     def coarseness(self) -> np.ndarray:
-        """Each cell's error, which grows with the range squared, over that of the view's near quarter."""
-        return np.maximum(self.ranges / np.quantile(self.ranges[self.counts > 0], 0.25), 1) ** 2
+        """Each cell's error, which grows with the range squared, over that at `near_mm`."""
+        return np.maximum(self.ranges / self.near_mm, 1) ** 2
 
     @cached_property
     def is_edge(self) -> np.ndarray:

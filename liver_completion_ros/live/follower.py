@@ -26,6 +26,7 @@ from liver_completion_ros.patient.anatomy import Landmarks
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.registrar import Registrar, Registration
+from liver_completion_ros.registration.threads import one_blas_thread
 from liver_completion_ros.registration.verdict import SHOW_MORE, Reason, Verdict
 
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
@@ -82,7 +83,8 @@ class Follower:
         if self._tracker is None:
             self._doubt = Verdict(Reason.SEARCHING, "searching for the liver")
         else:
-            self._follow(self._tracker)
+            with one_blas_thread():
+                self._follow(self._tracker)
         if len(frame.points) == 0:
             self._doubt = Verdict(Reason.NO_DATA, "no point is left after cropping")
         return self.pose()

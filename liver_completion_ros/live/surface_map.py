@@ -16,6 +16,7 @@ from liver_completion_ros.live.odometry import align
 from liver_completion_ros.registration.settings import Mapping
 from liver_completion_ros.segmentation.candidates import DENSE_POINTS, MOST_AT_EDGES, Segments
 
+_WIDE_PERIOD_S = 0.15
 _MOST_IN_A_CELL, _FULL_NEIGHBOURHOOD = 3, 0.7
 
 
@@ -35,6 +36,7 @@ class SurfaceMap:
     def __init__(self, settings: Mapping) -> None:
         self._own = settings
         self._last: Tick | None = None
+        self._is_wide = False
         self.clear()
 
     def clear(self) -> None:
@@ -43,9 +45,9 @@ class SurfaceMap:
         self._T_frame_map, self._last_step, self._in_view = np.eye(4), np.zeros(6), 0
 
     def survey(self) -> Survey | None:
-        """In the newest frame. None if it holds little more than that frame, whose rays then say more."""
+        """In the newest frame. None if that is a wide view or holds nearly as much, for its rays then say more."""
         kept = (self._weights >= self._own.least_weight) | (self._ages_s == 0)
-        if not self._in_view or kept.sum() < self._own.least_gain * self._in_view:
+        if not self._in_view or self._is_wide or kept.sum() < self._own.least_gain * self._in_view:
             return None
         return Survey(apply(self._T_frame_map, self._points[kept]), self._ages_s[kept])
 
@@ -54,7 +56,10 @@ class SurfaceMap:
         self._last = now = tick(frame, last)
         if last is None:
             self.clear()
-        self._ages_s, self._in_view = self._ages_s + now.time_s - (last or now).time_s, 0
+        self._ages_s = self._ages_s + now.time_s - (last or now).time_s
+        if self._is_wide and self._ages_s.min(initial=np.inf) < _WIDE_PERIOD_S:
+            return  # The map is then only kept for when the camera comes nearer.
+        self._in_view, self._is_wide = 0, False
         image = (
             RangeImage(frame.points, frame.viewpoint, self._own.cell_mm) if len(frame.points) >= DENSE_POINTS else None
         )
@@ -120,5 +125,5 @@ class SurfaceMap:
         self._normals = np.vstack([self._normals[kept], image.normals[new] @ T_map_frame[:3, :3].T])
         self._weights = np.append(self._weights[kept], np.ones(len(new)))
         self._ages_s = np.append(self._ages_s[kept], np.zeros(len(new)))
-        self._in_view = len(seen) + len(new)
+        self._in_view, self._is_wide = len(seen) + len(new), image.area_mm2 > own.wide_view_mm2
         return True

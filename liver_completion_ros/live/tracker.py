@@ -23,6 +23,7 @@ from liver_completion_ros.registration.registrar import Registrar, Registration
 from liver_completion_ros.registration.verdict import Reason, Verdict, refusal, too_wide
 
 _AGE_GROUPS, _LONGEST_GUESS_S = 4, 0.25
+_WIDE_EXTENSION_S = 0.2  # between two looks for new sites, while all the known ones are in view
 _UNSEEN = Verdict(Reason.OUT_OF_VIEW, "the registered surface is not in view")
 _NEEDS_A_SEARCH = Verdict(Reason.OUT_OF_VIEW, "too little of the liver is in view to find it again: back off, or sweep")
 
@@ -217,7 +218,11 @@ class Tracker:
             covariance,
             self._figures_of(change.reading, change.misfit_mm),
         )
-        if self._has_camera and (is_close_up or not self.may_be_covered):
+        is_due = (
+            tick.time_s % _WIDE_EXTENSION_S < seconds
+            or change.reading.unhidden_share > self._figures["visible_share"] + 0.1
+        )
+        if self._has_camera and (is_close_up or (is_due and not self.may_be_covered)):
             self._reference.extend(tick.frame.points, tick.frame.viewpoint, change.liver)
         return None
 

@@ -285,6 +285,7 @@ class Mapping(NamedTuple):
     least_overlap: float = 0.3  # of a hand-held camera's frame, with the map
     most_contradicted: float = 0.4  # of the map in view, beyond which the scene has changed
     least_gain: float = 1.15  # A map that is not this much larger than the frame leaves the search to the frame.
+    wide_view_mm2: float = 30_000.0  # And so does any map, to a frame that is this large.
     # A frame's errors are smooth, so that it counts as this many independent points of this noise.
     independent_points: float = 40.0
     noise_mm: float = 0.6
