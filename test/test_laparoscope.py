@@ -5,7 +5,9 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from liver_completion_ros.geometry.transforms import apply, mean_distance
+from liver_completion_ros.geometry.transforms import apply, mean_distance, rigid
+from liver_completion_ros.live.frames import Frame
+from liver_completion_ros.live.guidance import guidance
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.recall import Recall
 from liver_completion_ros.live.settings import LiveSettings, TrackingSettings
@@ -68,6 +70,29 @@ def test_a_sweep_says_how_much_it_has_seen_and_then_gives_a_pose_that_no_frame_w
     assert len(last) >= 0.9 * RATE_HZ and np.mean(last) < 6
     assert pose.figures["seen_share"] > 0.2 and pose.figures["seen_share"] * pose.figures["visible_share"] < 0.1
     assert play(Player(pipeline, LiveSettings()), moments[-1]) is None
+
+
+def test_a_liver_that_is_only_in_the_map_gets_no_pose(pipeline, demo_body, move):
+    player = Player(pipeline, LiveSettings())
+    player.search, search = lambda *_: None, player.search
+    for moment in islice(
+        laparoscope_path("sweep", demo_body.surface, demo_body.anterior, move, np.random.default_rng(1)), 45
+    ):
+        play(player, moment)
+    player.search = search
+    aside = moment.T_fixed_camera @ rigid(np.diag([1.0, -1, -1]), np.zeros(3))
+    assert play(player, moment._replace(T_fixed_camera=aside, stamp_ns=moment.stamp_ns + 10**8)) is None
+    assert player.follower.last_search.found.accepted and player.follower.status.code == "out_of_view"
+
+
+def test_a_small_view_that_is_plain_says_where_to_look_next(pipeline, demo_bundle):
+    points, normals = demo_bundle.anatomy.liver.sample(30_000, np.random.default_rng(0))
+    front = points[normals @ demo_bundle.anatomy.anterior > 0.2]
+    left_lobe, dome = front[front[:, 0] > 15], front[front[:, 0] < -25]  # The dome fits in many places.
+    for part, way in (left_lobe, "towards the patient's right"), (dome, "sweep across it"):
+        share, advice = guidance(pipeline.registrar, pipeline.register(part), Frame(0, part, part.mean(axis=0)))
+        assert advice.endswith(way)
+        assert share == pytest.approx(len(part) / len(points), abs=0.05)
 
 
 def test_bounds_grow_in_a_close_up_and_shrink_when_the_rest_is_seen_again(pipeline, demo_body, move, targets):

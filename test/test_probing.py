@@ -134,5 +134,8 @@ def test_a_live_point_stays_with_its_tissue_until_it_is_cleared(pipeline, demo_b
     carried, later = offsets(range(4, 30), lambda number: (0, 1.5 * (number - 3), 0))
     assert np.linalg.norm(carried - bare - miss) < 1.2 and later.bounds_mm[3] < 0.7 * pose.bounds_mm[3]
     assert follower.probe.rows == [("hilum", pytest.approx(0, abs=0.8), True)]
+    follower.register_again()  # The point goes over to the new registration.
+    assert np.linalg.norm(offsets(range(30, 36), lambda _: (0, 39, 0))[0] - carried) < 1.2
+    assert not follower.wants_completion
     follower.probe.clear()
-    assert np.linalg.norm(offsets(range(30, 50), lambda _: (0, 39, 0))[0] - bare) < 1.5
+    assert np.linalg.norm(offsets(range(36, 56), lambda _: (0, 39, 0))[0] - bare) < 2

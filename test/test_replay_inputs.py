@@ -78,7 +78,7 @@ def swept(sweep, demo_bundle, demo_bundle_path, tmp_path_factory):
 
 def test_a_sweep_gives_the_named_targets_in_the_fixed_frame(swept, sweep, demo_bundle):
     states = [row["state"] for row in table(swept / "poses.csv")]
-    assert states[0] == "searching" and states[-30:].count("tracking") >= 24
+    assert states[0] == "searching" and states[-30:].count("tracking") >= 28
     rows = [row for row in table(swept / "targets.csv") if int(row["stamp_ns"]) == sweep[-1].stamp_ns]
     assert [row["name"] for row in rows] == ["'=cmd", "deep, right", "biopsy", "target 1"]
     truth = sweep[-1].move(np.array([*TARGETS.values(), *demo_bundle.anatomy.landmarks.points[4:]]))

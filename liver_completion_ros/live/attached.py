@@ -41,6 +41,10 @@ class AttachedProbe:
             return self._probe
         return replace(self._probe, points=fitted.move(self._probe.points)) if fitted else None
 
+    def let_go(self, fitted: Estimate) -> None:
+        """Of a fit that has turned out wrong. The points stay where it last had them."""
+        self._probe, self._is_loose = self.at(fitted), True
+
     def hand_over(self, old: Tracker | None, new: Tracker) -> None:
         """With no `old` one that still follows the liver, the new fit is taken to err as the last did."""
         if (probe := self.at((old or new).fitted)) is not None:

@@ -32,8 +32,6 @@ from liver_completion_ros.registration.verdict import SHOW_MORE, Reason, Verdict
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
 LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
-
-
 _WANTS_MORE = Reason.TOO_SMALL, Reason.AMBIGUOUS, Reason.NOT_A_LIVER, Reason.ANOTHER_LIVER, Reason.WIDE_BOUND
 
 
@@ -189,9 +187,8 @@ class Follower:
             return Status(State.TRACKING, reason, stamp_ns, True, {}, Reason.FROZEN)
         if doubt:
             state = State.LOST if self._has_tracked else State.SEARCHING
-            return Status(
-                state, doubt.reason, stamp_ns, frozen, {"seen_share": search.seen_share} if search else {}, doubt.code
-            )
+            figures = {"seen_share": search.seen_share} if search else {}
+            return Status(state, doubt.reason, stamp_ns, frozen, figures, doubt.code)
         assert self._tracker is not None
         left_out = ", ".join(dict.fromkeys(name for name, _, is_used in self.probe.rows if is_used is False))
         reason = "following the liver" + (f"; probe points are left out: {left_out}" if left_out else "")
@@ -234,14 +231,16 @@ class Follower:
         if not self._tally.is_confirmed:
             self._refusal = self._refusal or Verdict(Reason.UNCONFIRMED, "it only just passes, and needs another")
             if tracked:
+                self.probe.let_go(tracked.fitted)
                 self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
 
     def _consider(self, found: Tracker, search: Search) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
         known = None if self._replace else self._tracker
         found.blend.aim_at(self.targets)
-        if doubt := found.follow(self._ticks[-1], self.settings) if search.later else found.refresh():
-            self._refusal = Verdict(doubt.code, f"the scene changed during the search: {doubt.reason}")
+        # A map may hold a liver that is no longer in view, so even its own frame has yet to bear the pose out.
+        if doubt := found.follow(self._ticks[-1], self.settings) if search.later or search.survey else found.refresh():
+            self._refusal = Verdict(doubt.code, f"the newest frame does not bear it out: {doubt.reason}")
         elif known and known.may_be_covered and known.agrees_with(found, 2) and not self._tally.rules_out_cover:
             self._refusal = Verdict(Reason.COVERED, "the surface has risen; if nothing covers it, call liver/register")
         elif known is None or self._doubt:

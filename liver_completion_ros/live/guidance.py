@@ -18,18 +18,12 @@ def guidance(registrar: Registrar, found: Registration, frame: Frame) -> tuple[f
     evidence, estimate, anterior = found.evidence, found.unchecked, registrar.bundle.anatomy.anterior
     if evidence is None or estimate is None:
         return 0.0, ""
-    is_near = (
-        np.quantile(np.linalg.norm(frame.points[::20] - frame.viewpoint, axis=1), 0.25) < _NEAR_MM
-        if len(frame.points)
-        else False
-    )
+    is_near = 4 * np.sum(np.linalg.norm(frame.points - frame.viewpoint, axis=1) < _NEAR_MM) > len(frame.points)
     if evidence.visible_share > _ENOUGH and not is_near:
         return evidence.visible_share, ""
     seen = f"{np.floor(100 * evidence.visible_share):.0f}% of the liver has been seen"
-    if (
-        evidence.is_mirrored
-        or min(evidence.over_elsewhere, evidence.over_other_hand, evidence.over_any_surface) < _LEAST_LEAD
-    ):
+    lead = min(evidence.over_elsewhere, evidence.over_other_hand, evidence.over_any_surface)
+    if evidence.is_mirrored or lead < _LEAST_LEAD:
         return evidence.visible_share, f"at most {seen}: sweep across it"
     model, points = registrar.model, estimate.origins(thin(found.liver_points, 1000))
     front = model.vertices[model.hubs][model.normals[model.hubs] @ anterior > 0.3]

@@ -16,7 +16,7 @@ from liver_completion_ros.live.odometry import align
 from liver_completion_ros.registration.settings import Mapping
 from liver_completion_ros.segmentation.candidates import DENSE_POINTS, MOST_AT_EDGES, Segments
 
-_WIDE_PERIOD_S = 0.15
+_WIDE_PERIOD_S, _ON_TRIAL_S = 0.15, 0.5
 _MOST_IN_A_CELL, _FULL_NEIGHBOURHOOD = 3, 0.7
 
 
@@ -60,9 +60,8 @@ class SurfaceMap:
         if self._is_wide and self._ages_s.min(initial=np.inf) < _WIDE_PERIOD_S:
             return  # The map is then only kept for when the camera comes nearer.
         self._in_view, self._is_wide = 0, False
-        image = (
-            RangeImage(frame.points, frame.viewpoint, self._own.cell_mm) if len(frame.points) >= DENSE_POINTS else None
-        )
+        is_dense = len(frame.points) >= DENSE_POINTS
+        image = RangeImage(frame.points, frame.viewpoint, self._own.cell_mm) if is_dense else None
         if image is None or image.is_edge.sum() > MOST_AT_EDGES * np.count_nonzero(image.counts):
             if not now.has_tf:  # The camera may go anywhere meanwhile.
                 self.clear()
@@ -74,15 +73,13 @@ class SurfaceMap:
         own, last = self._own, self._T_frame_map
         expected = last if has_tf else moved_about(self._last_step, image.viewpoint) @ last
         found = align(self._points, self._normals, image, expected, own.with_tf if has_tf else own.hand_held, own)
-        self._T_frame_map, self._last_step = (
-            found.T_frame_map,
-            step_about(found.T_frame_map @ invert(last), image.viewpoint),
-        )
+        self._T_frame_map = found.T_frame_map
+        self._last_step = step_about(found.T_frame_map @ invert(last), image.viewpoint)
         return has_tf or found.slide_mm < own.most_slide_mm
 
     def _fuse(self, image: RangeImage, has_tf: bool) -> bool:
         """Mapped points in view are averaged with the frame, or go. False if the map is not of this scene."""
-        own, T_map_frame = self._own, invert(self._T_frame_map)
+        own = self._own
         seen, cells = image.locate(placed := apply(self._T_frame_map, self._points))
         (ways, ranges), normals = polar(placed[seen] - image.viewpoint), image.normals[cells]
         slants = np.einsum("ij,ij->i", ways, normals)
@@ -93,10 +90,7 @@ class SurfaceMap:
         agrees = is_sure & (np.abs(behind_mm) < own.gate_mm * np.where(has_plane, 1, 2))
         is_wrong = is_sure & ~agrees & ~is_hidden
         held = np.bincount(cells[agrees], minlength=len(image.counts))
-        usable, weights = (
-            (image.counts > 0) & ~image.is_edge & (image.coarseness < own.coarsest),
-            image.coarseness**-2.0,
-        )
+        usable, weights = (image.counts > 0) & ~image.is_edge & (image.coarseness < own.coarsest), image.coarseness**-2
         if len(self._points) and (
             weights[cells] @ is_wrong > own.most_contradicted * (weights[cells] @ (is_wrong | agrees))
             or (not has_tf and weights @ (held > 0) < own.least_overlap * (weights @ usable))
@@ -105,25 +99,26 @@ class SurfaceMap:
 
         met = seen[agrees]
         self._weights[met], self._ages_s[met] = np.minimum(self._weights[met] + 1, own.most_weight), 0.0
-        self._points[met] -= (
-            ((behind_mm * has_plane * weights[cells])[agrees] / self._weights[met])[:, None]
-            * ways[agrees]
-            @ T_map_frame[:3, :3].T
-        )
-        self._normals[met] += (normals[agrees] @ T_map_frame[:3, :3].T - self._normals[met]) / self._weights[met, None]
-        kept = (self._ages_s < own.oldest_s) & ((self._weights >= own.least_weight) | (self._ages_s < 0.5))
-        kept[seen[is_wrong]] = False
+        shares, onto_map = 1 / self._weights[met, None], invert(self._T_frame_map)[:3, :3].T
+        self._points[met] -= shares * (behind_mm * has_plane * weights[cells])[agrees, None] * (ways[agrees] @ onto_map)
+        self._normals[met] += shares * (normals[agrees] @ onto_map - self._normals[met])
+
+        kept = (self._ages_s < own.oldest_s) & ((self._weights >= own.least_weight) | (self._ages_s < _ON_TRIAL_S))
         newest = np.zeros(len(held), int)
         newest[cells[agrees]] = met
-        kept[newest[held > _MOST_IN_A_CELL]] = False
-
+        kept[seen[is_wrong]] = kept[newest[held > _MOST_IN_A_CELL]] = False
+        # A cell that mapped points surround is empty only by chance.
         around = ndimage.uniform_filter(held.reshape(image.shape).astype(float), 3).ravel()
         new = np.flatnonzero(usable & (held == 0) & (around < _FULL_NEIGHBOURHOOD))
-        if (excess := kept.sum() + len(new) - own.most_points) > 0:
-            kept[np.argsort(-np.where(kept, self._ages_s, -1))[:excess]] = False
-        self._points = np.vstack([self._points[kept], apply(T_map_frame, image.points[new])])
-        self._normals = np.vstack([self._normals[kept], image.normals[new] @ T_map_frame[:3, :3].T])
-        self._weights = np.append(self._weights[kept], np.ones(len(new)))
-        self._ages_s = np.append(self._ages_s[kept], np.zeros(len(new)))
+        self._replace(kept, image.points[new], image.normals[new])
         self._in_view, self._is_wide = len(seen) + len(new), image.area_mm2 > own.wide_view_mm2
         return True
+
+    def _replace(self, kept: np.ndarray, points: np.ndarray, normals: np.ndarray) -> None:
+        """Those that are not `kept` with these of the frame. The oldest make room."""
+        if (excess := kept.sum() + len(points) - self._own.most_points) > 0:
+            kept[np.argsort(-np.where(kept, self._ages_s, -1))[:excess]] = False
+        self._points = np.vstack([self._points[kept], apply(invert(self._T_frame_map), points)])
+        self._normals = np.vstack([self._normals[kept], normals @ self._T_frame_map[:3, :3]])
+        self._weights = np.append(self._weights[kept], np.ones(len(points)))
+        self._ages_s = np.append(self._ages_s[kept], np.zeros(len(points)))

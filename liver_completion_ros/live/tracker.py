@@ -53,25 +53,13 @@ class Tracker:
         self._tick, self.is_following, self._misfits_mm = tick, True, list[float]()  # the first, and of late
         self.may_be_covered = False  # when the surface was last seen
         self._change, self._figures = self._missed(self._recall, 0 * about), self._figures_of(reading, 0.0)
-        if (
-            survey
-            and not tick.has_tf
-            and len(
-                newest := self._reference.look(
-                    tick.frame.points, tick.frame.viewpoint, self._last, self._own.gate_mm
-                ).seen
-            )
-        ):
-            self._change[:6, :6] += self._curled(newest, self._own.least_misfit_mm)
         self.refresh()
 
     def follow(self, tick: Tick, settings: TrackingSettings) -> Verdict | None:
         """Moves on to this frame, or says why that is not safe."""
         own, last, seconds, doubt = self._own, self._last, tick.time_s - self._tick.time_s, None
-        motion, viewpoint = (
-            own.drift.with_tf if tick.has_tf else own.drift.hand_held,
-            tick.frame.viewpoint if self._has_camera else None,
-        )
+        motion = own.drift.with_tf if tick.has_tf else own.drift.hand_held
+        viewpoint = tick.frame.viewpoint if self._has_camera else None
         recall = self._recall.loosened(self._drift(motion.drift, seconds))
         self.blend.fade()
         for wide in (False, True):
@@ -207,9 +195,11 @@ class Tracker:
                 return refusal(Reason.COVERED)
             covariance += own.per_cover * expit(lead / own.temper) * np.outer(step, step)
 
-        seconds = max(tick.time_s - self._tick.time_s, 1e-3)
+        seconds = tick.time_s - self._tick.time_s  # none, for the frame that a map was taken in
         self._recall = change.recall.renewed(measured, seconds / own.drift.shared_s)
-        self._velocity = self._fitter.step(self._last.fit, fit) / seconds * (self.is_following and not wide)
+        self._velocity = self._fitter.step(self._last.fit, fit) * (
+            1 / seconds if seconds and self.is_following and not wide else 0
+        )
         first_mm, usual_mm = self._misfits_mm or (change.misfit_mm, change.misfit_mm)
         self._misfits_mm = [first_mm, usual_mm + 0.3 * (change.misfit_mm - usual_mm)]
         self._last, self._tick, self.is_following = change.liver, tick, True
