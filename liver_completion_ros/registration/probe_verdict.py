@@ -29,16 +29,15 @@ def with_probe(
     elif len(probe.landmarks) >= 3 and (strokes is not None or found.verdict.code in _SAYS_TOO_LITTLE):
         seen = condense(found.liver_points, own.camera_points) if strokes is None else strokes
         liver, noise_mm = registrar.bundle.anatomy.liver, np.full(len(seen), own.scan_noise_mm)
-        probed, rival = _alone(
-            registrar, whole := probe + Probe(("",) * len(seen), seen, noise_mm, (liver,) * len(seen))
-        )
+        whole = probe + Probe(("",) * len(seen), seen, noise_mm, (liver,) * len(seen))
+        probed, rival = _alone(registrar, whole)
         verdict = rival or disagreement(whole, probed) or _bounded(registrar, probed, targets)
         probed = probed._replace(residuals_mm=probed.residuals_mm[: len(probe)], is_used=probed.is_used[: len(probe)])
+    elif found.verdict.code in _SAYS_TOO_LITTLE:
+        reason = f"{found.verdict.reason}; without a view that registers, three landmarks are needed"
+        return replace(found, verdict=replace(found.verdict, reason=reason))
     else:
-        advice = "; without a view that registers, three landmarks are needed" * (
-            found.verdict.code in _SAYS_TOO_LITTLE
-        )
-        return replace(found, verdict=replace(found.verdict, reason=found.verdict.reason + advice))
+        return found
     return replace(found, verdict=verdict, unchecked=probed.estimate, probed=probed)
 
 
@@ -58,12 +57,14 @@ def _bounded(registrar: Registrar, probed: Probed, targets: np.ndarray) -> Verdi
 def _alone(registrar: Registrar, probe: Probe) -> tuple[Probed, Verdict | None]:
     """The fit, and the rival explanation that refuses it, if one does."""
     own, explanations = registrar.settings.probing, registrar.settings.explanations
-    liver, mirrored = _from_landmarks(registrar, probe), replace(probe, points=probe.points * _MIRROR)
-    rescaled = max(
-        (_from_landmarks(registrar, probe, each) for each in explanations[1:3]), key=lambda fit: fit.log_evidence
+    liver, mirrored = (
+        _from_landmarks(registrar, probe, explanations.liver),
+        replace(probe, points=probe.points * _MIRROR),
     )
+    scales = [_from_landmarks(registrar, probe, each) for each in (explanations.smaller, explanations.larger)]
+    rescaled = max(scales, key=lambda fit: fit.log_evidence)
     rivals = {
-        Reason.MIRRORED: _from_landmarks(registrar, mirrored),
+        Reason.MIRRORED: _from_landmarks(registrar, mirrored, explanations.liver),
         Reason.SCALE: rescaled,
         Reason.ANOTHER_LIVER: _from_landmarks(registrar, probe, explanations.reshaped),
     }
@@ -82,7 +83,7 @@ def _alone(registrar: Registrar, probe: Probe) -> tuple[Probed, Verdict | None]:
     return liver, refusal(code, scale=1 + rescaled.estimate.coefficients[0])
 
 
-def _from_landmarks(registrar: Registrar, probe: Probe, explanation: Explanation = Explanation()) -> Probed:  # noqa: B008
+def _from_landmarks(registrar: Registrar, probe: Probe, explanation: Explanation) -> Probed:
     """With the simulations' prior, and none on the pose."""
     own, prior = registrar.settings.probing, registrar.prior
     count, pivot = prior.modes.shape[2], probe.landmarks.mean(axis=0)
