@@ -14,10 +14,10 @@ from liver_completion_ros.test_rig.demo import run_demo
 def test_the_demo_registers_and_draws(tmp_path):
     figures = run_demo(tmp_path)
     assert figures["TRE of the deformed targets (mm)"] < 8
-    assert figures["The pressed tumour's error (mm)"] < 0.7 * figures["The same under tf alone (mm)"]
+    assert figures["Targets within their bounds (%)"] > 80
     assert (tmp_path / "simulated_scans/metadata.yaml").is_file()
     last = imread(tmp_path / "demo.png")
-    for view in last[100:, :640], last[40:288, 900:], last[330:540, 900:]:
+    for view in last[100:, :640], last[40:190, 900:], last[230:380, 900:], last[420:, 900:]:
         assert view.std(axis=(0, 1)).max() > 0.1
     assert Image.open(tmp_path / "demo.gif").n_frames > 10
 

@@ -90,6 +90,10 @@ class RegistrationNode(LiverNode):
         self._announce()
         self._overlay.end(_NOT_ACTIVE)
 
+    def destroy_node(self) -> None:
+        self._overlay.close()
+        super().destroy_node()
+
     def beat(self) -> None:
         if self.active:
             self._follower.settings = self.settings[TrackingSettings]

@@ -4,12 +4,11 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from sensor_msgs.msg import Image, PointCloud2
 from tf2_msgs.msg import TFMessage
-from visualization_msgs.msg import Marker
+from visualization_msgs.msg import Marker, MarkerArray
 
 from liver_completion_ros.geometry.transforms import Move, apply, mean_distance
 from liver_completion_ros.messages.bags import CLOUD_TYPE, BagReader, BagWriter
@@ -24,7 +23,7 @@ from liver_completion_ros.simulation.scenes import shaft
 from liver_completion_ros.simulation.streams import RATE_HZ, SWEEP_RANGE_MM, Laparoscope, Moment
 from liver_completion_ros.test_rig.camera import CAMERA_FRAME, Camera, Cloud
 from liver_completion_ros.test_rig.picture import Still, draw, marker_triangles
-from liver_completion_ros.test_rig.rig import STAGES, Received, Rig, wait_for
+from liver_completion_ros.test_rig.rig import STAGES, Received, Rig, SeenPose, wait_for
 
 TOPIC, FIXED_FRAME = "/camera/points", "table"
 SWEEP_S, PRESS_S, SECONDS = 5.0, 8.0, 12.0  # when the sweep ends, the tool comes, and the recording ends
@@ -34,13 +33,14 @@ def run_demo(out: Path) -> dict[str, float]:
     bundle, bag = load_bundle(demo_bundle_path()), out / "simulated_scans"
     with Rig() as rig:
         print("Starting both nodes")
-        parameters = {"patient": demo_bundle_path(), "fixed_frame": FIXED_FRAME, "mesh_period_s": 1.0}
+        parameters = {"patient": demo_bundle_path(), "fixed_frame": FIXED_FRAME, "mesh_period_s": 1.5}
         nodes = [rig.start(stage, "", (f"points:={TOPIC}",), None, **parameters) for stage in STAGES]
         print(f"Recording a simulated sweep of the synthetic liver, and a press over its tumour, to {bag}")
         truth = _record(bag, bundle)
 
         targets, maps = (rig.record(PointCloud2, f"/liver/{name}") for name in ("targets", "map"))
         meshes, overlays = rig.record(Marker, "/liver/mesh"), rig.record(Image, "/liver/overlay")
+        anatomies = rig.record(MarkerArray, "/liver/anatomy")
         for stage, process in zip(STAGES, nodes, strict=True):
             rig.wait_until_active(f"/{stage}_node", process)
         print("Playing the bag")
@@ -58,21 +58,19 @@ def run_demo(out: Path) -> dict[str, float]:
     bounds_mm = np.array([read_field(cloud, "bound")[0] * MM_PER_M for cloud in found.values()])
     latencies_ms = [1e3 * (pose.at_s - camera.sent[pose.header.stamp_ns].at_s) for pose in poses]
     rigid_mm = [mean_distance(apply(p.T_scan_preop, landmarks), truth[p.header.stamp_ns](landmarks)) for p in poses]
-    last, tumour = poses[-1], bundle.anatomy.landmarks.names.index("tumour")
-    pressed = truth[last.header.stamp_ns](landmarks)[tumour]
     figures = {
         "TRE of the deformed targets (mm)": errors_mm.mean(),
         "TRE under tf alone (mm)": np.mean(rigid_mm),
         "Mean error bound (mm)": bounds_mm.mean(),
-        "The pressed tumour's error (mm)": mean_distance(_mm(found[last.header.stamp_ns])[tumour], pressed),
-        "The same under tf alone (mm)": mean_distance(apply(last.T_scan_preop, landmarks[tumour]), pressed),
+        "Targets within their bounds (%)": 100 * np.mean(errors_mm <= bounds_mm),
         "First cloud to first pose (s)": poses[0].at_s - start_s,
         "Cloud to tf, median (ms)": np.median(latencies_ms),
         "Cloud to tf, 95th percentile (ms)": np.quantile(latencies_ms, 0.95),
         "Clouds with a pose, after the first (%)": 100 * len(poses) / sum(s >= poses[0].header.stamp_ns for s in truth),
     }
     shown = [each for each in overlays if each.at_s <= camera.sent[max(truth)].at_s]
-    draw(out, [_still(each, start_s, maps, meshes) for each in shown], truth[min(truth)](bundle.anatomy.liver.vertices))
+    stills = [_still(each, start_s, poses, maps, meshes, anatomies) for each in shown]
+    draw(out, stills, truth[min(truth)](bundle.anatomy.liver.vertices))
     return {name: float(value) for name, value in figures.items()}
 
 
@@ -88,7 +86,7 @@ def _moments(bundle: Bundle) -> Iterator[Moment]:
         way = body.anterior + np.array([0.5, 0.0, -0.6])
         tip = move(motion.grip[None])[0] + 150 * (1 - ramp(time_s, PRESS_S - 0.5, 1.5)) * way
         shown = liver.with_vertices(move(liver.vertices)), shaft(tip, way)
-        shot, T = scope.shot(time_s, ramp(time_s, 0, SWEEP_S) - back / 2, 0.0, SWEEP_RANGE_MM + 85 * back, *shown)
+        shot, T = scope.shot(time_s, ramp(time_s, 0, SWEEP_S) - 0.65 * back, 0.0, SWEEP_RANGE_MM + 35 * back, *shown)
         yield Moment.of(time_s, shot, move, T, True)
 
 
@@ -121,13 +119,15 @@ def _play(bag: Path, rig: Rig, camera: Camera) -> None:
             time.sleep(max(0.0, due_s - time.monotonic()))
 
 
-def _still(overlay: Received, start_s: float, maps: Sequence[Received], meshes: Sequence[Received]) -> Still:
-    def newest(received: Sequence[Received]) -> Any:
-        return next((each.message for each in reversed(received) if each.at_s <= overlay.at_s), None)
-
-    image, mapped, mesh = overlay.message, newest(maps), newest(meshes)
+def _still(overlay: Received, start_s: float, poses: list[SeenPose], *topics: Sequence[Received]) -> Still:
+    """With the newest map, mesh and anatomy of the `topics`."""
+    mapped, mesh, anatomy = (
+        next((each.message for each in reversed(topic) if each.at_s <= overlay.at_s), None) for topic in topics
+    )
+    image, T = overlay.message, min(poses, key=lambda pose: abs(pose.at_s - overlay.at_s)).T_scan_preop
     pixels = np.frombuffer(image.data, np.uint8).reshape(image.height, image.width, 3)
-    return Still(overlay.at_s - start_s, pixels, mapped and _mm(mapped), mesh and marker_triangles(mesh))
+    model = [apply(T, marker_triangles(marker)) for marker in anatomy.markers] if anatomy else []
+    return Still(overlay.at_s - start_s, pixels, mapped and _mm(mapped), mesh and marker_triangles(mesh), model)
 
 
 def _mm(cloud: PointCloud2) -> np.ndarray:
