@@ -87,6 +87,15 @@ def test_streams_go_through_the_live_core(demo_bundle_path):
     assert mirrored["accepted_share"] == 0 and "mirrored" in mirrored["refusals"] and covered["posed_share"] < 0.5
 
 
+def test_a_stylus_and_a_changing_shape_are_scored_against_their_truth(demo_bundle_path):
+    options = ["--row", "stylus", "--row", "morph", "--cases", 1, "--no-baselines", "--no-shapes", "--json"]
+    (results,) = json_lines(run("evaluate", demo_bundle_path, *options))
+    stylus, morph = (row["methods"]["best"] for row in results["rows"])
+    assert stylus["tre_mm"] < 6 and stylus["coverage"] > 0.8 and stylus["posed_share"] is None
+    assert morph["posed_share"] > 0.9 and morph["frames_coverage"] > 0.8 and morph["largest_step_mm"] < 3
+    assert morph["frames_tre_mm"] < morph["best_rigid_tre_mm"]
+
+
 def test_pieces_have_the_size_asked_for(demo_bundle, files):
     truth = read_truth(demo_bundle, files["pre"], files["post"], None, None)
     scan = MeasuredScan(files["scan"], "scan", demo_bundle, truth, None, None)
@@ -101,7 +110,7 @@ def test_pieces_have_the_size_asked_for(demo_bundle, files):
         ("--row liver", "choose among"),
         ("--row paper --method magic", "magic"),
         ("--scan scan", "--fiducials and --measured"),
-        ("--fiducials pre --measured post", "--scan or --paper-views"),
+        ("--fiducials pre --measured post", "--scan, --sweeps or --paper-views"),
         ("--piece 5", "--scan, which is missing"),
         ("--units m", "none is given"),
         ("--paper-views --fiducials pre --measured post", "--surface, which is missing"),

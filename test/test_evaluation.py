@@ -132,7 +132,7 @@ def test_the_summary_of_answers_whose_errors_are_known():
     answers = iter([answer([1, 2, 3], 4), answer([1, 5, 9], 7), refusal, answer([20, 23, 26], 25)])
     offsets = iter([1, 2, 60, 3])
     methods = {
-        "ours": our_method(SimpleNamespace(register=lambda points, viewpoint, targets: next(answers))),
+        "ours": our_method(SimpleNamespace(register=lambda points, viewpoint, targets, probe: next(answers))),
         "rigid": rigid_method(lambda points, viewpoint: rigid(np.eye(3), [0, 0, next(offsets)])),
     }
     cases = [score(Trial(plane, None, share, Truth(targets, targets)), methods) for share in (0.12, 0.13, 0.02, 0.6)]

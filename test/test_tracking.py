@@ -233,14 +233,17 @@ def test_a_search_is_judged_on_the_newest_frame(rig, scene):
     assert rig.error_mm(pose, later.T_camera_preop) < 1.0
 
 
-def test_checks_do_not_shake_the_pose_and_two_that_agree_overrule_it_through_lost(rig, scene):
+def test_checks_do_not_shake_the_pose_and_one_that_disagrees_stops_it_until_the_next_decides(rig, scene):
     T, shot = rig.lock_on(scene), scene.frame()
     rig.follower.offer(rig.frame.stamp_ns, NOTHING)
     assert rig.follower.next_search() is None  # not due yet
-    for shift_mm in [(3, 0, 0), (0, 16, 0), (0, -3, 1), (16, 0, 0), (0, 16, 0)]:
+    for shift_mm in [(3, 0, 0), (0, -3, 1)]:
         assert rig.error_mm(rig.check(shot, shifted(T, *shift_mm)), T) < 0.5
-    rig.now_s += 2
-    rig.show(shot.xyz_m)
+    assert rig.check(shot, shifted(T, 0, 16, 0)) is None and (rig.status.state, rig.status.code) == ("lost", "moved")
+    assert rig.search(shifted(T, 16, 0, 0)) is None and rig.show(shot.xyz_m) is None
+    rig.search(shifted(T, 2, 0, 0))
+    assert rig.error_mm(rig.show(shot.xyz_m), T) < 0.5
+    assert rig.check(shot, shifted(T, 0, 16, 0)) is None
     assert rig.search(shifted(T, 0, 15, 0)) is None and (rig.status.state, rig.status.code) == ("lost", "moved")
     assert rig.error_mm(rig.show(shot.xyz_m), shifted(T, 0, 15, 0)) < 0.5
 

@@ -37,6 +37,7 @@ class ChangeFitter:
         self._model, self._own, self._pivot = registrar.model, (own := registrar.settings.tracking), pivot
         self._reference, self._registered, self._about = reference, registered, registered.fit.coefficients
         self._priors = registrar.settings._replace(noise=own.noise, camera=own.camera, shape=own.shape, dent=own.dent)
+        self._searched_dent_mm = registrar.settings.dent.least_mm
         self._fielded = np.zeros(0, int)  # the sites that the estimator has its fields of error on
 
     def follow(
@@ -127,10 +128,12 @@ class ChangeFitter:
         """The fit and where it started: with a new dent in place of the shallowest, if the evidence asks for one."""
         own, fit = self._own, self.fit(reading, start, anchor)
         heights_mm = self._heights(reading, start, fit)
-        if np.partition(heights_mm, 1)[1] < -own.dent.least_mm / 2:
+        # A camera that has moved brings errors of its own, as a search's does, and a small dent would hide a slide.
+        least_mm = own.dent.least_mm if self._priors.camera == own.camera else self._searched_dent_mm
+        if np.partition(heights_mm, 1)[1] < -least_mm / 2:
             dents = sorted(self._refitted(start, fit), key=lambda dent: -dent.depths_mm.sum())[: own.most_dents - 1]
             points, normals = self._bare_points(reading, Liver(fit, ())), reading.normals @ fit.T_preop_scan[:3, :3].T
-            if dent := find_dent(points, np.minimum(heights_mm, 3.0), normals, own.dent.least_mm):
+            if dent := find_dent(points, np.minimum(heights_mm, 3.0), normals, least_mm):
                 within = self.fit(reading, dented := Liver(fit, (*dents, dent)), anchor)
                 if within.log_evidence - own.dent.cost > fit.log_evidence:
                     return within, dented

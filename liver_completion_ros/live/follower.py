@@ -32,6 +32,7 @@ from liver_completion_ros.registration.verdict import SHOW_MORE, Reason, Verdict
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
 LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
+_DISPUTED = Verdict(Reason.MOVED, "a search has found the liver elsewhere, and the next will decide")
 _WANTS_MORE = Reason.TOO_SMALL, Reason.AMBIGUOUS, Reason.NOT_A_LIVER, Reason.ANOTHER_LIVER, Reason.WIDE_BOUND
 
 
@@ -211,7 +212,9 @@ class Follower:
         if tracker.is_following:
             self._fits.append((self._stamp_ns, tracker.fitted))
         if self._doubt and was_tracking:  # what earlier searches and completions said was about another scene
-            self._refusal = self._offered = self._dissent = None
+            self._refusal = self._offered = None
+        elif not self._doubt and self._dissent is not None:
+            self._doubt = _DISPUTED
 
     def _fit_at(self, stamp_ns: int) -> Estimate:
         """No stamp stands for now."""
@@ -243,7 +246,7 @@ class Follower:
             self._refusal = Verdict(doubt.code, f"the newest frame does not bear it out: {doubt.reason}")
         elif known and known.may_be_covered and known.agrees_with(found, 2) and not self._tally.rules_out_cover:
             self._refusal = Verdict(Reason.COVERED, "the surface has risen; if nothing covers it, call liver/register")
-        elif known is None or self._doubt:
+        elif known is None or (self._doubt and self._doubt is not _DISPUTED):
             self._adopt(found, None)
         elif known.agrees_with(found):
             self._dissent = None
@@ -251,9 +254,10 @@ class Follower:
                 self._adopt(found, None)
                 found.take_over_from(known)
         else:
-            # Over thousands of searches some are wrong. It takes two in a row that agree with each other.
+            # Either may be wrong, so there is no pose until the next search agrees with one of them.
             earlier, self._dissent = self._dissent, apply(invert(known.pose.T_scan_preop), found.placements())
             apart_mm = mean_distance(known.placements(), found.placements())
+            self._doubt = _DISPUTED
             if earlier is not None and mean_distance(earlier, self._dissent) < apart_mm / 2:
                 self._adopt(found, Verdict(Reason.MOVED, f"two searches found the liver {apart_mm:.0f} mm away"))
 
@@ -266,5 +270,5 @@ class Follower:
         self._dissent, self._replace, self._has_tracked = None, False, True
 
     def _check_is_due(self) -> bool:
-        urgent = self._refusal or self._dissent is not None or (self._tracker and self._tracker.is_stale)
+        urgent = self._refusal or (self._tracker and self._tracker.is_stale)
         return self._arrivals_s[-1] - self._searched_s >= self.settings.check_period_s / (4 if urgent else 1)

@@ -17,7 +17,7 @@ from liver_completion_ros.registration.settings import Mapping
 from liver_completion_ros.segmentation.candidates import DENSE_POINTS, MOST_AT_EDGES, Segments
 
 _WIDE_PERIOD_S, _ON_TRIAL_S = 0.15, 0.5
-_MOST_IN_A_CELL, _FULL_NEIGHBOURHOOD = 3, 0.7
+_MOST_UNHELD, _MOST_IN_A_CELL, _FULL_NEIGHBOURHOOD = 3, 3, 0.7
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +43,7 @@ class SurfaceMap:
         self._points, self._weights, self._ages_s = np.empty((0, 3)), np.empty(0), np.empty(0)
         self._normals = np.empty((0, 3))  # zero where unknown
         self._T_frame_map, self._last_step, self._in_view = np.eye(4), np.zeros(6), 0
+        self._unheld = 0  # frames in a row
 
     def survey(self) -> Survey | None:
         """In the newest frame. None if that is a wide view or holds nearly as much, for its rays then say more."""
@@ -65,7 +66,11 @@ class SurfaceMap:
         if image is None or image.is_edge.sum() > MOST_AT_EDGES * np.count_nonzero(image.counts):
             if not now.has_tf:  # The camera may go anywhere meanwhile.
                 self.clear()
-        elif not (self._place(image, now.has_tf) and self._fuse(image, now.has_tf)):
+            return
+        self._unheld = 0 if self._place(image, now.has_tf) else self._unheld + 1
+        if 0 < self._unheld <= _MOST_UNHELD and len(self._points):
+            return  # One frame tells poorly whether its view can slide. It is left out, and the next may hold.
+        if self._unheld or not self._fuse(image, now.has_tf):
             self.clear()
             self._fuse(image, now.has_tf)
 

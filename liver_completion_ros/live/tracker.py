@@ -23,7 +23,7 @@ from liver_completion_ros.registration.registrar import Registrar, Registration
 from liver_completion_ros.registration.verdict import Reason, Verdict, refusal, too_wide
 
 _AGE_GROUPS, _LONGEST_GUESS_S = 4, 0.25
-_WIDE_EXTENSION_S = 0.2  # between two looks for new sites, while all the known ones are in view
+_WIDE_EXTENSION_S = 0.2  # between two looks for new sites, while all the known ones are in view and none was added
 _UNSEEN = Verdict(Reason.OUT_OF_VIEW, "the registered surface is not in view")
 _NEEDS_A_SEARCH = Verdict(Reason.OUT_OF_VIEW, "too little of the liver is in view to find it again: back off, or sweep")
 
@@ -51,6 +51,7 @@ class Tracker:
         self._recall, self._velocity = Recall.certain(6 + len(about)), np.zeros(6 + len(about))
         self._recall = self._recalled(survey, reading) if survey else self._recall
         self._tick, self.is_following, self._misfits_mm = tick, True, list[float]()  # the first, and of late
+        self._is_growing = True  # the known surface, at the last look for new sites
         self.may_be_covered = False  # when the surface was last seen
         self._change, self._figures = self._missed(self._recall, 0 * about), self._figures_of(reading, 0.0)
         self.refresh()
@@ -210,10 +211,13 @@ class Tracker:
         )
         is_due = (
             tick.time_s % _WIDE_EXTENSION_S < seconds
+            or self._is_growing
             or change.reading.unhidden_share > self._figures["visible_share"] + 0.1
         )
         if self._has_camera and (is_close_up or (is_due and not self.may_be_covered)):
+            known = self._reference.known.sum()
             self._reference.extend(tick.frame.points, tick.frame.viewpoint, change.liver)
+            self._is_growing = bool(self._reference.known.sum() > known)
         return None
 
     def _recalled(self, survey: Survey, reading: Reading) -> Recall:
@@ -247,9 +251,10 @@ class Tracker:
     def _curled(self, seen: np.ndarray, warp_mm: float) -> np.ndarray:
         """With no tf, a camera's warp curls what is joined up from its frames, and so turns the rest about the view."""
         sites = self._reference.at_rest
-        view, middle = sites[seen].mean(axis=0), sites[self._reference.known].mean(axis=0)
+        view = sites[seen].mean(axis=0)
+        reach_mm = mean_distance(sites[self._reference.known], view)  # Seen from its middle, a map is still curled.
         about_the_view = np.vstack([np.eye(3), cross_matrices(view - self.fitted.pivot)])
-        return (self._own.curl * warp_mm * np.linalg.norm(view - middle)) ** 2 * about_the_view @ about_the_view.T
+        return (self._own.curl * warp_mm * reach_mm) ** 2 * about_the_view @ about_the_view.T
 
     def _estimate(self, liver: Liver) -> Estimate:
         fit, whole = liver.fit, self._registered

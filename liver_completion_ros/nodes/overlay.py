@@ -24,8 +24,13 @@ class Overlay:
         # itself, it would overwrite poses, which then come seconds late. A context has a participant of its own.
         self._context, self._worker = rclpy.Context(), Worker(node)
         rclpy.init(args=[], context=self._context, signal_handler_options=SignalHandlerOptions.NO)
-        bare = {"context": self._context, "enable_rosout": False, "start_parameter_services": False}
-        self._sender = Node(f"_{node.get_name()}_overlay", namespace=node.get_namespace(), **bare)
+        self._sender = Node(
+            f"_{node.get_name()}_overlay",
+            namespace=node.get_namespace(),
+            context=self._context,
+            enable_rosout=False,
+            start_parameter_services=False,
+        )
         self._images = self._sender.create_publisher(Image, node.resolve_topic_name("liver/overlay"), 1)
         self._drawn_s, self.count = float("-inf"), 0
         self._last: tuple[Anatomy, Header] | None = None

@@ -51,7 +51,8 @@ def draw(folder: Path, stills: Sequence[Still], liver: np.ndarray) -> None:
         write(page, WIDTH - 244, HEIGHT - 26, f"Simulated laparoscope, {still.time_s:.1f} s", 14, "#aab3bd")
         frames.append(page.resize((round(_SCALE * page.width), round(_SCALE * HEIGHT)), Image.Resampling.LANCZOS))
     page.save(folder / "demo.png")
-    palette = Image.fromarray(np.vstack(frames[:: len(frames) // 6 + 1])).quantize(96, Image.Quantize.FASTOCTREE)
+    samples = [np.asarray(frame) for frame in frames[:: len(frames) // 6 + 1]]
+    palette = Image.fromarray(np.vstack(samples)).quantize(96, Image.Quantize.FASTOCTREE)
     first, *later = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     durations_ms = [*(1000 * np.diff([still.time_s for still in stills])), 1000 * _LAST_FRAME_S]
     first.save(folder / "demo.gif", save_all=True, append_images=later, duration=durations_ms, loop=0)
