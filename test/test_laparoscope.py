@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from liver_completion_ros.geometry.transforms import apply, mean_distance, rigid
+from liver_completion_ros.live import tracker
 from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.guidance import guidance
 from liver_completion_ros.live.player import Player
@@ -14,6 +15,7 @@ from liver_completion_ros.live.settings import LiveSettings, TrackingSettings
 from liver_completion_ros.preparation.streams import calibrate_tracking
 from liver_completion_ros.registration.calibration import is_wrong
 from liver_completion_ros.registration.settings import Calibration
+from liver_completion_ros.registration.verdict import Reason, Verdict
 from liver_completion_ros.simulation import motions
 from liver_completion_ros.simulation.deformations import PAPER_LOADS, deform
 from liver_completion_ros.simulation.streams import RATE_HZ, Laparoscope, Moment, laparoscope_path, whole_view
@@ -129,6 +131,18 @@ def test_a_hand_held_close_up_that_comes_back_elsewhere_gets_no_wrong_pose(pipel
     for number in range(24, 28):
         if pose := play(player, now := moment(number, along, 60)):
             errors(pose, now, targets)
+
+
+@pytest.mark.parametrize("has_tf", [False, True])
+def test_a_close_up_whose_bounds_were_too_wide_resumes_only_with_tf(pipeline, demo_body, move, monkeypatch, has_tf):
+    player, moment = Player(pipeline, NO_CHECKS), scope(demo_body, move, has_tf)
+    for number, range_mm in enumerate(np.linspace(170, 60, 15)):
+        assert play(player, moment(number, 0.5, range_mm))
+    player.search = lambda *_: None
+    with monkeypatch.context() as patch:
+        patch.setattr(tracker, "too_wide", lambda *_: Verdict(Reason.WIDE_BOUND, "too wide"))
+        assert play(player, moment(15, 0.5, 60)) is None
+    assert (play(player, moment(16, 0.5, 60)) is not None) == has_tf
 
 
 def test_a_target_under_a_dent_follows_it_in_every_frame(pipeline, demo_body, move):

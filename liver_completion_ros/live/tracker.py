@@ -51,6 +51,7 @@ class Tracker:
         self._recall, self._velocity = Recall.certain(6 + len(about)), np.zeros(6 + len(about))
         self._recall = self._recalled(survey, reading) if survey else self._recall
         self._tick, self.is_following, self._misfits_mm = tick, True, list[float]()  # the first, and of late
+        self._adrift: Verdict | None = None
         self._is_growing = True  # the known surface, at the last look for new sites
         self.may_be_covered = False  # when the surface was last seen
         self._change, self._figures = self._missed(self._recall, 0 * about), self._figures_of(reading, 0.0)
@@ -69,7 +70,11 @@ class Tracker:
             if change is None:
                 continue
             if not (found := self._doubt(change, settings, tick, wide) or self._move_on(change, tick, wide)):
-                return self.refresh()
+                doubt = self.refresh()
+                # With no tf a close-up keeps what it has drifted, though its bounds narrow again on a smoother frame.
+                may_slide = not tick.has_tf and self._is_close_up(change.reading)
+                self._adrift = (doubt or self._adrift) if may_slide else None
+                return doubt or self._adrift
             if found.code is Reason.COVERED:
                 doubt = found
                 break

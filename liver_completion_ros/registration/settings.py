@@ -261,7 +261,7 @@ class Tracking(NamedTuple):
     least_narrower: float = 1.2  # One whose bounds are this much narrower is taken in any case.
     uncertainty: float = 1.5  # the factor on the standard deviations of what the frames measure
     per_misfit: float = 2.5  # Inside, tissue moves several times what a fit leaves unexplained.
-    curl: float = 1e-3  # with no tf: rad for each mm of misfit and each mm that the view is from the middle of the map
+    curl: float = 1e-3  # with no tf: rad for each mm of misfit and each mm that the map reaches from the view
     blend: float = 0.85  # what is left of the step to a new registration after each frame
     most_blend_mm: float = 1.2  # in one frame
 
