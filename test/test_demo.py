@@ -12,7 +12,7 @@ from liver_completion_ros.test_rig.demo import run_demo
 
 
 def test_the_demo_registers_and_draws(tmp_path):
-    figures = run_demo(tmp_path)
+    figures = run_demo(tmp_path, speed=0.3)
     assert figures["TRE of the deformed targets (mm)"] < 8
     assert figures["Targets within their bounds (%)"] > 80
     assert (tmp_path / "simulated_scans/metadata.yaml").is_file()

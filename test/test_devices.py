@@ -33,7 +33,9 @@ def scan(demo_body):
 @pytest.mark.parametrize("preset", ["cpu", "paper"])
 def test_training_reads_nothing_back_until_it_saves(demo_body, samples, tmp_path, monkeypatch, architecture, preset):
     adam, saved = torch.optim.Adam, []
-    monkeypatch.setattr(torch.optim, "Adam", lambda weights, fused: adam(weights))  # `meta` has no fused one
+    monkeypatch.setattr(
+        torch.optim, "Adam", lambda weights, rate, fused: adam(weights, rate)
+    )  # `meta` has no fused one
     monkeypatch.setattr(Trainer, "_save", lambda trainer, path, steps: saved.append(steps))
     network, training = PRESETS[preset].network, replace(PRESETS[preset].training, steps=1)
     trainer = Trainer(network, training, demo_body.field, 0, torch.device("meta"), architecture, "SO3")

@@ -399,7 +399,7 @@ def test_a_further_fields_gain_is_the_ratio_of_the_two_densities_wherever_the_fi
     shapes, further, heights = rng.normal(size=(50, 7)), rng.normal(size=(50, 4)), rng.normal(0, 2, 50)
     rows, sizes, covariance = shapes / 1.5, rng.normal(size=7), shapes @ shapes.T + 1.5**2 * np.eye(50)
     residuals, root = (heights + shapes @ sizes) / 1.5, inverse_root(rows.T @ rows + np.eye(7))[0]
-    fit = Linearised(root, rows, np.full(50, 1 / 1.5), residuals, rows.T @ residuals + sizes, None)
+    fit = Linearised(root, rows, np.full(50, 1 / 1.5), residuals, rows.T @ residuals + sizes, *[None] * 4)
     exact = [multivariate_normal(1.2 * f, covariance + 0.3**2 * np.outer(f, f)).logpdf(heights) for f in further.T]
     without = multivariate_normal(cov=covariance).logpdf(heights)
     np.testing.assert_allclose(fit.gains(further, 1.2, 0.3), np.subtract(exact, without), atol=1e-3)

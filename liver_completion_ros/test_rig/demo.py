@@ -29,7 +29,8 @@ TOPIC, FIXED_FRAME = "/camera/points", "table"
 SWEEP_S, PRESS_S, SECONDS = 5.0, 8.0, 12.0  # when the sweep ends, the tool comes, and the recording ends
 
 
-def run_demo(out: Path) -> dict[str, float]:
+def run_demo(out: Path, speed: float = 1.0) -> dict[str, float]:
+    """A busy machine needs a lower `speed` of playback, or the sweep is over before it has been searched."""
     bundle, bag = load_bundle(demo_bundle_path()), out / "simulated_scans"
     with Rig() as rig:
         print("Starting both nodes")
@@ -45,7 +46,7 @@ def run_demo(out: Path) -> dict[str, float]:
             rig.wait_until_active(f"/{stage}_node", process)
         print("Playing the bag")
         camera = Camera(rig, TOPIC).connected()
-        _play(bag, rig, camera)
+        _play(bag, rig, camera, speed)
         if not rig.poses():
             raise SystemExit(f"The nodes gave no pose: {rig.status()['reason']}")
 
@@ -105,7 +106,7 @@ def _record(bag: Path, bundle: Bundle) -> dict[int, Move]:
     return truth
 
 
-def _play(bag: Path, rig: Rig, camera: Camera) -> None:
+def _play(bag: Path, rig: Rig, camera: Camera, speed: float) -> None:
     arm = rig.node.create_publisher(TFMessage, "/tf", 100)
     wait_for(lambda: arm.get_subscription_count() > 1)  # the rig, and completion_node
     with BagReader(bag) as reader:
@@ -115,7 +116,7 @@ def _play(bag: Path, rig: Rig, camera: Camera) -> None:
         ):
             arm.publish(tf)
             camera.send(Cloud(data, None), stamp_ns)
-            due_s += 1 / RATE_HZ
+            due_s += 1 / (speed * RATE_HZ)
             time.sleep(max(0.0, due_s - time.monotonic()))
 
 
