@@ -1,6 +1,7 @@
 """The method, from a frame to a verdict. The completion proposes; the measurements decide.
 
-`register`, the nodes, `replay`, the calibration and the ablation all call `propose` and then `register_frame`.
+`register`, the nodes, `replay`, the calibration and the ablation all complete the likeliest liver, and then call
+`register_frame`.
 """
 
 from __future__ import annotations
@@ -9,13 +10,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.cropping import thin
+from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, invert
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.patient.probe import Probe
@@ -29,9 +32,6 @@ from liver_completion_ros.registration.settings import Calibration, Registration
 from liver_completion_ros.registration.threads import one_blas_thread
 from liver_completion_ros.registration.verdict import Reason, refusal
 from liver_completion_ros.segmentation.candidates import DENSE_POINTS, Segments, explained_points
-
-if TYPE_CHECKING:
-    from liver_completion_ros.completion.completer import Completer
 
 
 class Pipeline:
@@ -51,6 +51,28 @@ class Pipeline:
         self.completer.warm_up()
         self.registrar.warm_up()
 
+    def likeliest_liver(self, segments: Segments) -> np.ndarray:
+        """The points of the candidate that is most like this liver."""
+
+        def likeness(points: np.ndarray) -> float:
+            if (T_preop_scan := self.completer.locate(some := thin(points, 600))) is None:
+                return 0.0
+            field, some = self.completer.bundle.field, thin(some, 300)
+            placed = apply(icp_many(some, field, T_preop_scan[None], 20, 0.1)[0][0], some)
+            return explained_points(len(points), field(placed), 6.0)
+
+        candidates = [segments.points_of(group) for group in segments.candidates]
+        return max(candidates, key=likeness) if len(candidates) > 1 else candidates[0]
+
+    def complete(self, liver: np.ndarray, mesh: bool = False) -> Completion:
+        """The network's answer that these points bear out best. It may be empty."""
+        some = thin(liver, 1500)
+        return self.completer.complete(some, mesh, partial(self.registrar.hypotheses.weigh, some))
+
+    def mesh(self, liver: np.ndarray) -> Surface | None:
+        """As `liver/mesh` shows it."""
+        return self.registrar.fit_completion(self.complete(liver, mesh=True), liver).mesh
+
     def register(
         self,
         points: np.ndarray,
@@ -64,7 +86,7 @@ class Pipeline:
             segments = Segments(points, viewpoint)
         with _stage("completion", seconds):
             uses_network = method != "no-completion" and self.registrar.settings.search.uses_network
-            completion = propose(self.completer, segments, mesh=method == "paper") if uses_network else None
+            completion = self.complete(self.likeliest_liver(segments), method == "paper") if uses_network else None
         found = register_frame(self.registrar, segments, completion, targets, probe)
         if probe:
             with _stage("probe", seconds):
@@ -72,25 +94,6 @@ class Pipeline:
                 own = self.registrar.bundle.anatomy.landmarks.points
                 found = with_probe(self.registrar, found, probe, strokes, own if targets is None else targets)
         return replace(found, seconds=seconds | found.seconds)
-
-
-def propose(completer: Completer, segments: Segments, mesh: bool) -> Completion:
-    """It may be empty."""
-    return completer.complete(likeliest_liver(completer, segments), mesh)
-
-
-def likeliest_liver(completer: Completer, segments: Segments) -> np.ndarray:
-    """The points of the candidate that is most like this liver."""
-
-    def likeness(points: np.ndarray) -> float:
-        if (T_preop_scan := completer.locate(points)) is None:
-            return 0.0
-        field, some = completer.bundle.field, thin(points, 300)
-        placed = apply(icp_many(some, field, T_preop_scan[None], 20, 0.1)[0][0], some)
-        return explained_points(len(points), field(placed), 6.0)
-
-    candidates = [segments.points_of(group) for group in segments.candidates]
-    return max(candidates, key=likeness) if len(candidates) > 1 else candidates[0]
 
 
 def register_frame(

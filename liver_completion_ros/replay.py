@@ -24,7 +24,7 @@ from liver_completion_ros.messages.pointers import Pointers
 from liver_completion_ros.messages.poses import LIVER_FRAME, pose_bytes, targets_bytes, tf_bytes
 from liver_completion_ros.messages.recording import Feed, Recording
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
-from liver_completion_ros.pipeline import Pipeline, likeliest_liver
+from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.reports.live_sight import live_sight
 from liver_completion_ros.reports.overlay import Sight
 from liver_completion_ros.reports.replay import Record, ReplayReport
@@ -126,7 +126,7 @@ def _records(
 def _mapped_liver(pipeline: Pipeline, player: Player) -> np.ndarray | None:
     """As on `liver/map`: the map itself also holds the organs around it."""
     survey = player.map.survey()
-    return likeliest_liver(pipeline.completer, survey.segments) if survey else None
+    return pipeline.likeliest_liver(survey.segments) if survey else None
 
 
 class _Recorder:

@@ -31,6 +31,14 @@ def pipeline(demo_bundle):
 
 
 @pytest.fixture(scope="session")
+def samples(demo_bundle, tmp_path_factory):
+    """To train on, with views of 300 points."""
+    from liver_completion_ros.evaluation.gpu_check import saved_samples
+
+    return saved_samples(demo_bundle, tmp_path_factory.mktemp("samples"), 128)
+
+
+@pytest.fixture(scope="session")
 def outside_data():
     if not os.environ.get("LIVER_TEST_DATA"):
         pytest.skip("LIVER_TEST_DATA does not name the folder of outside data")

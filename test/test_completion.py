@@ -6,19 +6,21 @@ import torch
 from scipy.spatial import KDTree
 
 from liver_completion_ros.completion.device import choose_device
+from liver_completion_ros.completion.matcher import patch_frames
 from liver_completion_ros.completion.mise import extract_surface
-from liver_completion_ros.completion.network import VnOccNet
+from liver_completion_ros.completion.network import SCALE_MM, VnOccNet
 from liver_completion_ros.completion.optimiser import Muon
 from liver_completion_ros.completion.training import Trainer
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.geometry.clouds import condense
+from liver_completion_ros.geometry.clouds import Completion, condense
 from liver_completion_ros.geometry.isosurface import isosurface
+from liver_completion_ros.geometry.raycasting import Scene
 from liver_completion_ros.geometry.solids import contains
-from liver_completion_ros.geometry.transforms import apply, mean_distance, random_rigid
+from liver_completion_ros.geometry.transforms import apply, fit_rigid, mean_distance, random_rigid, unit
 from liver_completion_ros.preparation.presets import PRESETS
+from liver_completion_ros.registration.registrar import Registrar
 from liver_completion_ros.simulation.cases import patch_case
 from liver_completion_ros.simulation.deformations import PAPER_LOADS, deform
-from liver_completion_ros.simulation.sampling import training_arrays
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +32,13 @@ def cases(demo_body):
 
 
 def outputs(network, points, queries):
+    """With a matcher, of the answer that lies nearest to the known surface."""
     with torch.no_grad():
         encoding = network.encode(torch.tensor(points).float()[None])
-        return encoding.latent[0].numpy(), *(
-            x[0].numpy() for x in network.decode(torch.tensor(queries).float()[None], encoding)
-        )
+        if encoding.matches:
+            encoding = encoding.only(network.known.distance(encoding.matches[-1] / SCALE_MM).abs().mean(1).argmin())
+        decoded = network.decode(torch.tensor(queries).float()[None], encoding)
+        return encoding.latent[0].numpy(), *(x[0].numpy() for x in decoded)
 
 
 @pytest.mark.parametrize("which", ["published", "trained"])
@@ -43,7 +47,7 @@ def test_rotating_the_input_rotates_the_output(pipeline, demo_bundle, cases, whi
     published = which == "published"
     network = VnOccNet(PRESETS["paper"].network, demo_bundle.field) if published else pipeline.completer.network
     network, rng = network.eval(), np.random.default_rng(0)
-    points = condense(cases[0].points, 96)
+    points = condense(cases[0].points, 64)
     queries, T = points.mean(axis=0) + rng.normal(0, 60, (200, 3)), random_rigid(rng)
 
     latent, logits, positions = outputs(network, points, queries)
@@ -92,14 +96,68 @@ def test_mise_closes_a_solid_at_the_border_and_finds_nothing_in_empty_space():
     assert len(extract_surface(lambda p: torch.ones(len(p)), torch.zeros(3), 50.0, refinements=1).faces) == 0
 
 
-def test_the_completion_is_the_whole_deformed_liver(pipeline, demo_body, cases):
-    overlaps, position_errors_mm = [], []
+def test_the_mesh_is_the_whole_deformed_liver_and_lies_on_the_scan(pipeline, demo_body, cases):
+    overlaps = []
     for case in cases:
-        completion, truth = pipeline.completer.complete(case.points), case.move(demo_body.interior)
-        shared_ml = contains(completion.mesh, truth).mean() * demo_body.surface.volume_ml
-        overlaps.append(shared_ml / (completion.mesh.volume_ml + demo_body.surface.volume_ml - shared_ml))
-        position_errors_mm.append(mean_distance(case.move(completion.preop_points), completion.points))
-    assert np.median(overlaps) > 0.75 and np.median(position_errors_mm) < 12
+        mesh, truth = pipeline.mesh(case.points), case.move(demo_body.interior)
+        shared_ml = contains(mesh, truth).mean() * demo_body.surface.volume_ml
+        overlaps.append(shared_ml / (mesh.volume_ml + demo_body.surface.volume_ml - shared_ml))
+        assert np.median(Scene(mesh).distance(case.points)) < 1.0  # The noise alone leaves 0.67.
+    assert np.median(overlaps) > 0.8
+
+
+def test_no_mesh_is_given_for_what_no_liver_can_be_laid_on(pipeline):
+    rng = np.random.default_rng(0)
+    x, y = rng.uniform(-150, 150, (2, 3000))
+    ball, crate = 45 * unit(rng.normal(size=(3000, 3))), np.column_stack([x, y, 20 * np.sin(x / 15) * np.sin(y / 15)])
+    for points in ball, crate, rng.uniform(-80, 80, (3000, 3)), np.empty((0, 3)):
+        assert pipeline.mesh(points) is None
+
+
+def test_the_published_networks_mesh_is_judged_but_not_moved(demo_bundle, demo_body, cases):
+    registrar = Registrar(replace(demo_bundle, settings={"network": vars(PRESETS["paper"].network)}))
+    truth, scan = cases[0].surface, cases[0].points
+    for shift_mm, is_kept in (0, True), (25, False):
+        mesh = truth.with_vertices(truth.vertices + shift_mm * unit(scan.mean(axis=0) - truth.centroid))
+        found = registrar.fit_completion(Completion(mesh.vertices, 0 * mesh.vertices, mesh), scan)
+        assert found.mesh is (mesh if is_kept else None)
+
+
+def test_views_of_kinds_that_it_never_learnt_are_completed_in_the_right_place(pipeline, demo_body):
+    rng, errors_mm, inside = np.random.default_rng(0), [], demo_body.interior
+    front = demo_body.surface.sample(4000, rng, among=demo_body.surface.area_vectors @ demo_body.anterior > 0)[0]
+    for _ in range(12):
+        along, T = front @ np.cross(demo_body.anterior, rng.normal(size=3)), random_rigid(rng)
+        cut = apply(T, front[along > np.median(along)])
+        completion = pipeline.registrar.fit_completion(pipeline.complete(cut), cut)
+        errors_mm.append(
+            mean_distance(apply(fit_rigid(completion.preop_points, completion.points), inside), apply(T, inside))
+        )
+    assert np.median(errors_mm) < 3 and max(errors_mm) < 20
+
+
+def test_the_measured_points_choose_among_the_networks_answers(pipeline, cases):
+    offered = []
+
+    def last(poses):
+        offered.append(poses)
+        return 1e3 * np.arange(len(poses))
+
+    completion = pipeline.completer.complete(points := cases[0].points, False, last)
+    placed = apply(fit_rigid(completion.points, completion.preop_points), points)
+    assert len(offered[0]) > 1
+    assert np.argmin([mean_distance(apply(T, points), placed) for T in offered[0]]) == len(offered[0]) - 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_patchs_frames_turn_with_it_whatever_the_signs_of_its_axes(seed):
+    rng = np.random.default_rng(seed)
+    half = rng.normal(size=(30, 3)) * [3, 2, 1]
+    points, turn = np.vstack([half, -half]), random_rigid(rng)[:3, :3]  # No skew could give an axis its sign.
+    before, after = (patch_frames(torch.tensor(each)[None], 6)[0].numpy() for each in (points, points @ turn.T))
+    np.testing.assert_allclose(np.linalg.det(before), 1, atol=1e-5)
+    gaps, nearest = KDTree((turn @ before).reshape(-1, 9)).query(after.reshape(-1, 9))
+    assert gaps.max() < 1e-5 and len(set(nearest)) == 12
 
 
 @pytest.mark.parametrize("points", [np.empty((0, 3)), np.ones((500, 3)), np.outer(np.arange(500.0), [1, 0, 0])])
@@ -118,12 +176,11 @@ def test_a_step_of_muon_is_nearly_orthogonal():
 
 
 @pytest.mark.parametrize("recipe", ["smoke", "paper"])
-def test_training_learns_and_a_broken_run_ends_as_an_unbroken_one(demo_body, tmp_path, monkeypatch, recipe):
+def test_training_learns_and_a_broken_run_ends_as_an_unbroken_one(demo_body, samples, tmp_path, monkeypatch, recipe):
     monkeypatch.setattr("liver_completion_ros.completion.training._CHECKPOINT_EVERY_S", 0.0)
     network = replace(PRESETS["smoke"].network, **({"matcher_width": 0} if recipe == "paper" else {}))
     settings = replace(PRESETS[recipe].training, steps=30, batch=4, queries=128, learning_rate=5e-3)
-    warp, rng = deform(demo_body, PAPER_LOADS, 0, "train", 0), np.random.default_rng(0)
-    samples = {k: np.stack([v, v]) for k, v in training_arrays(demo_body, warp, ["paper"], network.points, rng).items()}
+    samples = samples | {"views": samples["views"][:, : network.points]}
 
     def train(name, seed=0, stop_at=None):
         def report(step):

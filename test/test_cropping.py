@@ -14,9 +14,10 @@ from liver_completion_ros.io.scans import open_scan
 from liver_completion_ros.live.frames import crop_frame
 from liver_completion_ros.live.settings import CropSettings, LiveSettings, TrackingSettings, parse_settings
 from liver_completion_ros.segmentation.candidates import Segments
+from liver_completion_ros.simulation.patch_camera import PatchCamera
 from liver_completion_ros.simulation.phantom import synthetic_anatomy
 from liver_completion_ros.simulation.scenes import SyntheticScene
-from liver_completion_ros.simulation.views import PatchCamera, paper_view
+from liver_completion_ros.simulation.views import paper_view
 
 
 @pytest.fixture(scope="module")

@@ -24,15 +24,6 @@ def patch(body, count, rng):
     return rng.permutation(points[np.argsort(np.linalg.norm(points - points[0], axis=1))[:count]])
 
 
-@pytest.fixture(scope="module")
-def samples(demo_body):
-    """Of the undeformed liver."""
-    rng = np.random.default_rng(0)
-    points = np.array([[patch(demo_body, SMOKE.network.points, rng) for _ in range(8)] for _ in range(32)])
-    points, queries = (points - demo_body.field.centre).astype("f2"), rng.normal(0, 60, (32, 256, 3)).astype("f2")
-    return {"points": points, "points_preop": points, "queries": queries, "queries_preop": queries}
-
-
 def trainer(bundle, device, steps, architecture=VnOccNet):
     training = replace(SMOKE.training, steps=steps)
     return Trainer(SMOKE.network, training, bundle.field, 0, torch.device(device), architecture)

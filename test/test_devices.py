@@ -12,16 +12,7 @@ from liver_completion_ros.completion.network import VnOccNet
 from liver_completion_ros.completion.training import Trainer
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.preparation.presets import PRESETS
-from liver_completion_ros.preparation.stages import simulate_samples
 from liver_completion_ros.simulation.views import paper_view
-
-SMOKE = PRESETS["smoke"]
-
-
-@pytest.fixture(scope="module")
-def samples(demo_body):
-    made = simulate_samples(range(2), demo_body, replace(SMOKE, views_each=1), 0)
-    return {name: np.stack([each[name] for each in made]) for name in made[0]}
 
 
 @pytest.fixture(scope="module")

@@ -90,8 +90,8 @@ def test_completion_resumes_and_only_vn_occnet_ignores_the_rotation(run, tmp_pat
         run("completion")
     with pytest.raises(InputError, match="another study"):
         run("completion", "--seed", 1)
-    for done in ("simulate_samples", "Trainer"):
-        monkeypatch.setattr(completion, done, stop)
+    monkeypatch.setattr("liver_completion_ros.preparation.stages._simulate", stop)
+    monkeypatch.setattr(completion, "Trainer", stop)
     results = run("completion")
 
     def chamfer(network, setting):

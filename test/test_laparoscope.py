@@ -14,6 +14,7 @@ from liver_completion_ros.live.recall import Recall
 from liver_completion_ros.live.settings import LiveSettings, TrackingSettings
 from liver_completion_ros.preparation.streams import calibrate_tracking
 from liver_completion_ros.registration.calibration import is_wrong
+from liver_completion_ros.registration.dents import Dent
 from liver_completion_ros.registration.settings import Calibration
 from liver_completion_ros.registration.verdict import Reason, Verdict
 from liver_completion_ros.simulation import motions
@@ -156,6 +157,13 @@ def test_a_target_under_a_dent_follows_it_in_every_frame(pipeline, demo_body, mo
     assert mean_distance(apply(pose.T_scan_preop, under), moment.move(under)) > 15
     assert np.linalg.norm(misses[-1] - misses[0]) < 6
     assert np.linalg.norm(np.diff(misses, axis=0), axis=-1).max() < 3
+
+
+def test_a_dent_whose_widths_cancel_at_its_centre_is_not_flat():
+    ring, points = Dent(np.zeros(3), np.array([0.0, 0, 1]), np.array([0.0, -20, 20])), np.outer(range(40), [1.0, 0, 0])
+    sunk_mm = (points - ring.undone(points))[:, 2]
+    assert sunk_mm[0] == pytest.approx(0) and ring.deepest_mm == pytest.approx(sunk_mm.max(), rel=0.1)
+    assert ring.deepest_mm > 5
 
 
 def test_a_lifted_lobe_gets_no_wrong_pose_and_can_be_followed(pipeline, demo_body, move, targets):

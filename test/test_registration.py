@@ -434,9 +434,8 @@ def test_the_published_methods_give_go_icps_rigid_pose(pipeline, demo_bundle, fr
 
 
 def test_a_wrong_pose_from_the_papers_method_is_refused_but_kept_for_scoring(demo_bundle, front, demo_body):
-    preop = condense(demo_body.surface.vertices, 500)
-    result = uncropped(
-        Registrar(demo_bundle, RegistrationOptions("paper")), front, Completion(np.add(preop, [40, 0, 0]), preop)
-    )
+    """The completion is upside down, which no fit to the scan can mend."""
+    preop, T = condense(demo_body.surface.vertices, 500), rigid(np.diag([1.0, -1, -1]), np.zeros(3))
+    result = uncropped(Registrar(demo_bundle, RegistrationOptions("paper")), front, Completion(apply(T, preop), preop))
     assert not result.accepted
-    np.testing.assert_allclose(result.unchecked.T_scan_preop[:3, 3], [40, 0, 0], atol=2)
+    assert np.trace(result.unchecked.T_scan_preop[:3, :3].T @ T[:3, :3]) > 2

@@ -17,9 +17,10 @@ from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.deformations import deform
 from liver_completion_ros.simulation.elements import Elements, Material
 from liver_completion_ros.simulation.loads import LOADS, paper_load
-from liver_completion_ros.simulation.sampling import training_arrays
+from liver_completion_ros.simulation.patch_camera import PatchCamera
+from liver_completion_ros.simulation.sampling import VIEWS, Viewer
 from liver_completion_ros.simulation.solver import Load, Springs, solve
-from liver_completion_ros.simulation.views import PatchCamera, direction_near, paper_view, smooth_noise
+from liver_completion_ros.simulation.views import direction_near, paper_view, smooth_noise
 
 TISSUE = Material(young_kpa=3.0, poisson=0.35)
 
@@ -178,10 +179,12 @@ def test_smooth_noise_has_the_stated_variance_and_reach():
     np.testing.assert_allclose(covariance, [[1, np.exp(-0.5)], [np.exp(-0.5), 1]], atol=0.07)
 
 
-def test_training_samples_lead_back_to_the_undeformed_liver(demo_body):
-    warp, centre = deform(demo_body, ["lifted lobe"], 0, "test", 0, least_mm=3.0), demo_body.field.centre
-    arrays = training_arrays(demo_body, warp, ["noiseless"], 64, np.random.default_rng(0))
-    points, points_preop, queries, queries_preop = (array.reshape(-1, 3) + centre for array in arrays.values())
-    assert np.abs(demo_body.field(points_preop)).max() < 1.5
-    assert np.abs(warp.move(points_preop) - points).max() < 1.5
-    assert np.abs(warp.move(queries_preop) - queries).max() < 0.5
+@pytest.mark.parametrize("kind", [*dict.fromkeys(VIEWS), "noiseless"])
+def test_training_views_lie_on_the_front_and_only_cluttered_ones_hold_a_table(demo_body, kind):
+    body = demo_body
+    views = Viewer(body.surface, body.field, body.anterior, np.random.default_rng(0)).views([kind], 40, 64)
+    off_mm = np.abs(body.field(views.reshape(-1, 3))).reshape(40, 64)
+    assert np.median(off_mm) < 1.5 and np.median(off_mm, axis=1).min() < 0.2  # Some have no noise.
+    assert np.mean(body.field.gradient(views.reshape(-1, 3)) @ body.anterior > -0.5) > 0.9
+    assert (np.median(off_mm.max(axis=1)) > 15) == (kind == "cluttered")
+    assert all(len(np.unique(view, axis=0)) > 55 for view in views)

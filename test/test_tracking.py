@@ -123,6 +123,14 @@ def rig(demo_bundle):
     return Rig(demo_bundle)
 
 
+def test_a_search_that_agrees_only_roughly_counts_in_the_bounds_until_the_next(rig, scene):
+    T, shot = rig.lock_on(scene), scene.frame()
+    usual, doubted, again = (rig.check(shot, each).figures["mean_bound_mm"] for each in (T, shifted(T, 4, 0, 0), T))
+    # Two estimates that are as sure as each other share the square of the step between them.
+    assert doubted**2 - usual**2 == pytest.approx((BOUND_PER_RMS * 4) ** 2 / 2, rel=0.35)
+    assert again == pytest.approx(usual, rel=0.05)
+
+
 @pytest.mark.parametrize(("rate_hz", "cloud"), [(10, whole), (10, segmented), (1.3, whole)])
 def test_the_pose_follows_breathing(demo_bundle, scene, rate_hz, cloud):
     rig = Rig(demo_bundle, rate_hz)

@@ -1,5 +1,7 @@
 """Completes a partial scan with a patient's trained network."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,7 +19,11 @@ THRESHOLD_LOGIT = float(np.log(0.4 / 0.6))  # the paper's occupancy threshold of
 COMPLETED_POINTS = 1000
 FINE, COARSE = (32, 2), (16, 1)  # MISE's first cells and its refinements: 128^3 and 32^3
 _LEAST_POINTS = 32
+_SAME_MM, _MOST_ANSWERS, _FEW_HEADINGS = 10.0, 6, 6
+_USUALLY_OFF_MM = 2.0  # a point of a deformed liver, from its best rigid fit
+_PER_VOTE = 6.0  # nats, for e times as many frames that lead to the same answer
 _QUERIES_AT_ONCE = {"cpu": 4096, "cuda": 262_144}  # on a CPU, what stays in the cache
+Weigh = Callable[[np.ndarray], np.ndarray]  # the log evidence for each of some `T_preop_scan`
 
 
 class Completer:
@@ -29,12 +35,12 @@ class Completer:
         self._radius_mm = float(np.linalg.norm(bundle.anatomy.liver.vertices - bundle.field.centre, axis=1).max())
 
     @torch.inference_mode()
-    def complete(self, points: np.ndarray, mesh: bool = True) -> Completion:
+    def complete(self, points: np.ndarray, mesh: bool = True, weigh: Weigh | None = None) -> Completion:
         """With `mesh`, from MISE at 128^3. Without, the points come from 32^3, which is enough for a seed."""
         if len(patch := condense(points, self.network.settings.points)) < _LEAST_POINTS:
             return Completion(np.empty((0, 3)), np.empty((0, 3)))
-        T_scan_own = own_frame(patch)  # so that MISE's grid turns with the scan, as the network does
-        encoding = self.encode(apply(invert(T_scan_own), patch))
+        T_own_scan = invert(T_scan_own := own_frame(patch))  # so that MISE's grid turns with the scan
+        encoding = self.encode(apply(T_own_scan, patch), weigh and (lambda poses: weigh(poses @ T_own_scan)))
         surface = self.surface(encoding, FINE if mesh else COARSE)
         some = surface.vertices[:: len(surface.vertices) // (6 * COMPLETED_POINTS) + 1]
         completed = some[spread_evenly(some, COMPLETED_POINTS)]
@@ -43,18 +49,37 @@ class Completer:
 
     @torch.inference_mode()
     def locate(self, points: np.ndarray) -> np.ndarray | None:
-        """The network's `T_preop_scan`, without a surface."""
+        """A rough `T_preop_scan`, without a surface."""
         if len(patch := condense(points, self.network.settings.points)) < _LEAST_POINTS:
             return None
         centred = patch - patch.mean(axis=0)
-        return fit_rigid(patch, self._preop(centred, self.encode(centred)))
+        encoding = self.encode(centred, headings=min(self.network.settings.headings, _FEW_HEADINGS))
+        return fit_rigid(patch, self._preop(centred, encoding))
 
     def warm_up(self) -> None:
         self.complete(self.bundle.anatomy.liver.vertices[:1000], mesh=False)
 
-    def encode(self, patch: np.ndarray) -> Encoding:
-        return self.network.encode(self._sent(patch))
+    @torch.inference_mode()
+    def encode(self, patch: np.ndarray, weigh: Weigh | None = None, headings: int = 0) -> Encoding:
+        """The matcher answers once for each of the patch's frames, and the measured points choose.
 
+        Without `weigh` they do so by their distances from the undeformed liver.
+        """
+        encoding = self.network.encode(self._sent(patch), headings=headings)
+        if encoding.pose is None:
+            return encoding
+        matches = encoding.matches[-1].cpu().numpy() + self.bundle.field.centre
+        apart_mm = np.linalg.norm(matches[:, None, :8] - matches[:, :8], axis=-1).mean(axis=-1)
+        votes, answers = np.exp(-apart_mm / _SAME_MM).sum(axis=1), list[int]()
+        for index in np.argsort(-votes):
+            if len(answers) < _MOST_ANSWERS and (apart_mm[index, answers] > _SAME_MM).all():
+                answers.append(index)
+        poses = np.array([fit_rigid(patch, matches[index]) for index in answers])
+        rigid_fits = (-np.log1p((self.bundle.field(apply(T, patch)) / _USUALLY_OFF_MM) ** 2).sum() for T in poses)
+        weights = weigh(poses) if weigh else np.fromiter(rigid_fits, float)
+        return encoding.only(answers[np.argmax(weights + _PER_VOTE * np.log(votes[answers]))])
+
+    @torch.inference_mode()
     def surface(self, encoding: Encoding, grid: tuple[int, int] = FINE) -> Surface:
         """In the frame of the patch that was encoded."""
 

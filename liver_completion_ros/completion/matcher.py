@@ -72,22 +72,29 @@ def _has_bfloat16() -> bool:
 
 
 @torch.no_grad()
-def principal_axes(points: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
-    """A right-handed frame that turns with centred points, and each point's normal on the side to which they bulge."""
-    axes = torch.linalg.eigh(points.mT @ points).eigenvectors
-    height, _, length = (points @ axes).unbind(-1)
-    spread = points.square().sum(-1)
-    outward = axes[..., 0] * -(height * spread).sum(1, keepdim=True).sign()
-    along = axes[..., 2] * length.pow(3).sum(1, keepdim=True).sign()
+def patch_frames(points: Tensor, headings: int) -> Tensor:
+    """Right-handed frames that turn with centred points: (batch, 2 * headings, 3, 3), whose first axis is up.
 
-    # The normal is the least eigenvector of the neighbours' scatter S: inverse iteration, with adj S for its inverse.
+    The signs of principal axes are arbitrary, and a round patch has no long one. So either side may be up, in each
+    of an even number of headings, and flipping an axis only reorders the frames.
+    """
+    up, side, along = torch.linalg.eigh(points.mT @ points).eigenvectors[:, None].unbind(-1)
+    turns = torch.arange(2 * headings, device=points.device)[:, None]
+    along = along * (2 * torch.pi / headings * turns).cos() + side * (2 * torch.pi / headings * turns).sin()
+    up = up * torch.where(turns < headings, 1.0, -1.0)
+    return torch.stack([up, along, torch.linalg.cross(up, along)], -1)
+
+
+@torch.no_grad()
+def local_normals(points: Tensor, neighbours: Tensor, up: Tensor) -> Tensor:
+    """The least eigenvector of the neighbours' scatter S: inverse iteration, with adj S for its inverse."""
     around = neighbours - neighbours.mean(2, keepdim=True)
     scatter = around.mT @ around
     adjugate = torch.linalg.cross(scatter.roll(-1, -2), scatter.roll(-2, -2))
-    normals = outward[:, None] + points
+    normals = up[:, None] + points
     for _ in range(2):
         normals = nn.functional.normalize((adjugate * normals[..., None, :]).sum(-1), dim=-1, eps=1e-20)
-    return torch.stack([outward, along, torch.linalg.cross(outward, along)], -1), normals
+    return normals
 
 
 @torch.no_grad()

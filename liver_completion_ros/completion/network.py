@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from liver_completion_ros.completion.matcher import Matcher, fast_matrices, place, principal_axes
+from liver_completion_ros.completion.matcher import Matcher, fast_matrices, local_normals, patch_frames, place
 from liver_completion_ros.completion.settings import NetworkSettings
 from liver_completion_ros.completion.vector_neurons import VectorEncoder, nearest_neighbours, vector_linear
 from liver_completion_ros.geometry.distance_field import DistanceField
@@ -23,6 +23,11 @@ class Encoding:
     context: Tensor  # (batch, 1, width): what the decoder knows of the patch, whatever the query
     pose: Tensor | None  # the matcher's
     matches: list[Tensor]  # the pre-operative position of each point, after each of the matcher's rounds
+
+    def only(self, index: int) -> "Encoding":
+        kept, pose = slice(index, index + 1), self.pose
+        matches, pose = [each[kept] for each in self.matches], None if pose is None else pose[kept]
+        return Encoding(self.centroid[kept], self.latent[kept], self.context[kept], pose, matches)
 
 
 class Decoded(NamedTuple):
@@ -56,14 +61,26 @@ class OccupancyNetwork(nn.Module, ABC):
         self.known = KnownSurface(field)
         self.log_sharpness = nn.Parameter(torch.tensor(3.5))
 
-    def encode(self, points: Tensor) -> Encoding:
+    def encode(self, points: Tensor, upright: Tensor | None = None, headings: int = 0) -> Encoding:
+        """With a matcher, one patch gives an encoding for each of its frames, and the caller chooses.
+
+        In training, `upright` is the frame of each patch's liver, anterior first. Only the nearest frame is encoded.
+        """
         centroid = points.mean(1, keepdim=True)
         points = (points - centroid) / SCALE_MM
-        neighbours = nearest_neighbours(points, self.settings.neighbours)
-        latent, description = self._describe_patch(points, neighbours)
+        neighbours, read = nearest_neighbours(points, self.settings.neighbours), self.settings.encoded_points
+        latent, description = self._describe_patch(points[:, :read], neighbours[:, :read])
         if self.matcher is None:
             return Encoding(centroid, latent, self.context(description)[:, None], None, [])
-        axes, normals = principal_axes(points, neighbours)
+        frames = patch_frames(points, headings or self.settings.headings)
+        if upright is not None:
+            nearest = (frames * upright[:, None]).sum((2, 3)).argmax(1)
+            frames = frames.take_along_dim(nearest[:, None, None, None], 1)
+        centroid, points, neighbours, latent, description = (
+            each.repeat_interleave(frames.shape[1], 0) if upright is None else each
+            for each in (centroid, points, neighbours, latent, description)
+        )
+        normals = local_normals(points, neighbours, (axes := frames.flatten(0, 1))[..., 0])
         features = torch.cat(self._describe_points(points, normals, axes, latent), -1)
         matches, pose, code = self.matcher(points, normals, features, self.known)
         context = self.context(torch.cat([description, code], -1))[:, None]

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
+from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 
 from liver_completion_ros.completion.network import SCALE_MM, OccupancyNetwork, VnOccNet
@@ -18,10 +19,11 @@ from liver_completion_ros.geometry.transforms import random_rotations
 
 _CHECKPOINT_EVERY_S = 20.0
 _CURVE_POINTS = 40
+_TILT_RAD = 0.15
 
 
 class Trainer:
-    """Samples are the arrays of `simulation.sampling`, stacked over deformations.
+    """Samples are the arrays of `simulation.sampling.training_samples`.
 
     `rotations` is what each sample is turned by: "I", "Z" or "SO3". VN-OccNet has no need of any.
     """
@@ -49,15 +51,18 @@ class Trainer:
             self._optimisers.append(Muon(matrices, settings.muon_rate))
         # For each step: both training figures, and the validation's or NaN.
         self._log = torch.full((settings.steps, 3), torch.nan, device=device)
+        self._steps_done = 0
 
     def train(self, samples: dict[str, np.ndarray], checkpoint: Path, report: Callable[[int], None]) -> None:
         """Goes on from `checkpoint` if it exists, with the same result as an unbroken run. `report` gets each step.
 
-        The first few deformations are kept from the network, for the curve that shows whether it overfits.
+        The first few views and deformations are kept from the network, for the curve that shows whether it overfits.
         """
-        watched = max(len(samples["points"]) // 32, 1)
-        data = {name: self._sent(array[watched:]) for name, array in samples.items()}
-        held_out = {name: self._sent(array[:watched]) for name, array in samples.items()}
+        data = {name: self._sent(array) for name, array in samples.items()}
+        data["warps"], held_out = data["warps"].permute(0, 4, 3, 2, 1), dict(data)  # as grid_sample reads a volume
+        for name in "views", "warps":
+            watched = max(len(data[name]) // 32, 1)
+            held_out[name], data[name] = data[name][:watched], data[name][watched:]
         steps = self._settings.steps
         first, saved_at = self._load(checkpoint) if checkpoint.exists() else 0, time.monotonic()
         for step in range(first, steps):
@@ -68,11 +73,17 @@ class Trainer:
             if time.monotonic() - saved_at > _CHECKPOINT_EVERY_S or step == steps - 1:
                 self._save(checkpoint, step + 1)
                 saved_at = time.monotonic()
+            self._steps_done = step + 1
             report(step + 1)
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
         return {name: weight.cpu().numpy() for name, weight in self.network.state_dict().items()}
+
+    @property
+    def occupancy_losses(self) -> np.ndarray:
+        """Of each step so far."""
+        return self._log[: self._steps_done, 0].cpu().numpy()
 
     @property
     def curves(self) -> dict[str, list[float]]:
@@ -107,18 +118,20 @@ class Trainer:
         def drawn(size: int, *shape: int) -> Tensor:
             return self._sent(rng.integers(size, size=shape))
 
-        deformation, view = (drawn(size, batch) for size in data["points"].shape[:2])
-        query = drawn(data["queries"].shape[1], batch, self._settings.queries)
-        points, points_preop = (data[name][deformation, view].float() for name in ("points", "points_preop"))
-        queries, preop = (data[name][deformation[:, None], query].float() for name in ("queries", "queries_preop"))
-        if self._rotations != "I":
-            turns = self._sent(random_rotations(self._rotations, batch, rng).astype(np.float32))
-            points, queries = points @ turns, queries @ turns
-        encoding = self.network.encode(points)
+        seen = data["views"][drawn(len(data["views"]), batch)]
+        preop = data["queries"][drawn(len(data["queries"]), batch, self._settings.queries)]
+        first, second = data["warps"][drawn(len(data["warps"]), 2, batch)]
+        angles = self._sent(self._settings.blend * rng.normal(0, 0.7, (batch, 1, 1, 1, 1)).astype(np.float32))
+        moved = _warped(torch.cat([seen, preop], 1), angles.cos() * first + angles.sin() * second, data["corners"])
+        turns = self._sent(random_rotations(self._rotations, batch, rng).astype(np.float32))
+        points, queries = (moved @ turns).split([seen.shape[1], preop.shape[1]], 1)
+        # So that a patch is also learnt in the frames next to its nearest.
+        upright = Rotation.from_rotvec(rng.normal(0, _TILT_RAD, (batch, 3))).as_matrix().astype(np.float32)
+        encoding = self.network.encode(points, turns.mT @ self._sent(upright) @ data["upright"].roll(1, 1))
         logits, positions = self.network.decode(queries, encoding)
         inside = self.network.known.distance(preop / SCALE_MM) < 0
         occupancy = nn.functional.binary_cross_entropy_with_logits(logits, inside.float())
-        matching = sum(((match - points_preop).norm(dim=-1).mean() for match in encoding.matches), logits.new_zeros(()))
+        matching = sum(((match - seen).norm(dim=-1).mean() for match in encoding.matches), logits.new_zeros(()))
         return occupancy, (positions - preop).norm(dim=-1).mean(), matching
 
     def _sent(self, array: np.ndarray) -> Tensor:
@@ -145,3 +158,8 @@ class Trainer:
             optimiser.load_state_dict(state)
         self._log = tensors["log"].to(self._device)
         return int(tensors["steps_done"])
+
+
+def _warped(points: Tensor, warps: Tensor, corners: Tensor) -> Tensor:
+    grid = (2 * (points - corners[0]) / (corners[1] - corners[0]) - 1)[:, None, None]
+    return points + nn.functional.grid_sample(warps, grid, padding_mode="border", align_corners=True)[:, :, 0, 0].mT

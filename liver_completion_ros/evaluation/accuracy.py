@@ -16,7 +16,7 @@ from liver_completion_ros.evaluation.baselines import BASELINES
 from liver_completion_ros.evaluation.outcomes import Method, Outcome, StreamFigures, our_method, rigid_method
 from liver_completion_ros.evaluation.shape_metrics import ShapeScores, compare_shapes
 from liver_completion_ros.evaluation.trials import Row, Trial
-from liver_completion_ros.geometry.clouds import Completion, condense
+from liver_completion_ros.geometry.clouds import condense
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, mean_distance
 from liver_completion_ros.pipeline import Pipeline
@@ -42,10 +42,10 @@ def evaluate_rows(
     pipelines: Sequence[Pipeline], rows: Sequence[Row], seed: int, baselines: bool, shapes: bool, hide_viewpoint: bool
 ) -> Iterator[dict[str, Any]]:
     """The baselines have no verdict, and like the completion alone they need the liver's points picked out."""
-    ours, completer = {each.registrar.options.method: our_method(each) for each in pipelines}, pipelines[0].completer
-    peers = {name: rigid_method(make(completer.bundle)) for name, make in BASELINES.items() if baselines}
+    ours, first = {each.registrar.options.method: our_method(each) for each in pipelines}, pipelines[0]
+    peers = {name: rigid_method(make(first.registrar.bundle)) for name, make in BASELINES.items() if baselines}
     for row in rows:
-        cases, complete = [], completer.complete if shapes and row.is_segmented else None
+        cases, complete = [], first.mesh if shapes and row.is_segmented else None
         for trial in track(trials_of(row, seed), f"{row.name:<14}", row.cases, console=Console(stderr=True)):
             methods = ours | (peers if row.is_segmented and trial.truth else {})
             cases.append(score(replace(trial, viewpoint=None) if hide_viewpoint else trial, methods, complete))
@@ -62,7 +62,7 @@ def trials_of(row: Row, seed: int) -> Iterator[Trial]:
     return (trial_of(row, seed, index) for index in range(row.cases))
 
 
-def score(trial: Trial, methods: dict[str, Method], complete: Callable[..., Completion] | None = None) -> Scored:
+def score(trial: Trial, methods: dict[str, Method], complete: Callable[..., Surface | None] | None = None) -> Scored:
     outcomes, truth = {name: method(trial) for name, method in methods.items()}, trial.truth
     if truth is None:
         return Scored(trial.visible_share, outcomes)
@@ -72,7 +72,7 @@ def score(trial: Trial, methods: dict[str, Method], complete: Callable[..., Comp
     ).query(truth.targets)[0]  # less the stray points
     shape = None
     if complete is not None and truth.surface is not None:
-        completed = complete(trial.points).mesh or Surface(np.empty((0, 3)), np.empty((0, 3), int))
+        completed = complete(trial.points) or Surface(np.empty((0, 3)), np.empty((0, 3), int))
         shape = compare_shapes(completed, truth.surface, np.random.default_rng(0))
     return Scored(trial.visible_share, outcomes, mean_distance(best_rigid, truth.targets), depths_mm, shape)
 

@@ -93,10 +93,8 @@ def _play(pipeline: Pipeline, trial: Trial) -> Outcome:
         count, outcome, errors_mm = count + moment.is_scored, Outcome(Verdict(Reason.OK), 0.0), None
         if pose and truth and moment.move:
             now = Truth(truth.targets_preop, moment.move(truth.targets_preop))
-            outcome, errors_mm = (
-                _scored(outcome, pose.estimate, now),
-                pose.estimate.move(now.targets_preop) - now.targets,
-            )
+            errors_mm = pose.estimate.move(now.targets_preop) - now.targets
+            outcome = _scored(outcome, pose.estimate, now)
             steps_mm += [] if last_mm is None else [float(np.linalg.norm(errors_mm - last_mm, axis=1).max())]
         if pose and (moment.is_scored or outcome.is_wrong):
             (scored if moment.is_scored else wrong).append(outcome)

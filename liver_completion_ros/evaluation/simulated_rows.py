@@ -31,7 +31,7 @@ from liver_completion_ros.simulation.streams import (
     motion_of,
     whole_view,
 )
-from liver_completion_ros.simulation.views import Case
+from liver_completion_ros.simulation.views import Case, odd_view
 
 TARGETS = 200
 LEAST_DEFORMATION_MM = 2.0
@@ -58,7 +58,7 @@ ROW_NAMES = (*(source + view for source in _SOURCES for view in ("", "-dense")),
 STREAM = "-stream"
 _PROCEDURES = MOTIONS | PATHS
 _NEAR_A_DENT = 10
-OTHER_SWEEPS = "other-livers-sweep"
+OTHER_SWEEPS, ODD_VIEWS = "other-livers-sweep", "odd-views"
 _SOUND_FRAMES, _HIDDEN_FRAMES = 5, 8
 
 
@@ -74,6 +74,8 @@ class SimulatedRows:
             draw = partial(self._frame if kind == name else self._stream, kind)
             form = "whole frames" if kind == name else f"streams of {self._stream_s:g} s"
             return Row(name, f"simulated: {form}; {_FRAMES[kind]}", draw, cases, is_segmented=False)
+        if name == ODD_VIEWS:
+            return Row(name, "simulated: the paper's loads; near, cut and split views of 300 points", self._odd, cases)
         if name in PROBE_ROWS:
             return Row(name, f"simulated: {PROBE_ROWS[name]}", partial(self._probed, name), cases, is_segmented=False)
         if name == OTHER_SWEEPS:
@@ -85,7 +87,7 @@ class SimulatedRows:
                 name, f"simulated: {_PROCEDURES[name]}", partial(self._procedure, name), cases, is_segmented=False
             )
         if name not in ROW_NAMES:
-            names = ", ".join([*ROW_NAMES, *_PROCEDURES, OTHER_SWEEPS, *PROBE_ROWS])
+            names = ", ".join([*ROW_NAMES, *_PROCEDURES, OTHER_SWEEPS, ODD_VIEWS, *PROBE_ROWS])
             raise InputError(f"row {name!r}: choose among {names}; whole frames also with {STREAM}")
         if name in _PATCHES:
             return Row(name, f"simulated: {_PATCHES[name]}", partial(self._negative, name), cases)
@@ -100,6 +102,12 @@ class SimulatedRows:
     def _patch(self, source: str, dense: bool, index: int, rng: np.random.Generator) -> Trial:
         move = self._warp(source, index).move
         return self._trial(patch_case(self._body.surface, self._body.anterior, move, dense, rng))
+
+    def _odd(self, index: int, rng: np.random.Generator) -> Trial:
+        truth = self.truth("paper", index)
+        assert truth.surface is not None
+        view = odd_view(truth.surface, self._body.anterior, index, rng)
+        return Trial(view.points, None, view.visible_share, truth)
 
     def _probed(self, kind: str, index: int, rng: np.random.Generator) -> Trial:
         """The shapes come from each simulator and kind of load in turn."""
@@ -154,12 +162,8 @@ class SimulatedRows:
 
     def _procedure(self, kind: str, index: int, rng: np.random.Generator) -> Trial:
         """The shapes come from each simulator and kind of load in turn."""
-        source, liver, anterior, targets = (
-            list(_SOURCES)[index % 3],
-            self._body.surface,
-            self._body.anterior,
-            self._targets,
-        )
+        source, targets = list(_SOURCES)[index % 3], self._targets
+        liver, anterior = self._body.surface, self._body.anterior
         first = self._warp(source, index // 3 * 2).move
         if kind in PATHS:
             return Trial.of_stream(lambda: laparoscope_path(kind, liver, anterior, first, deepcopy(rng)), targets)

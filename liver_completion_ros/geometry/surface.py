@@ -22,6 +22,12 @@ class Surface:
     vertices: np.ndarray  # (n, 3) float
     faces: np.ndarray  # (m, 3) int
 
+    @staticmethod
+    def of_corners(corners: np.ndarray) -> Surface:
+        """From three points for each triangle. Equal points become one vertex."""
+        vertices, faces = np.unique(corners.reshape(-1, 3), axis=0, return_inverse=True)
+        return Surface(vertices, faces.reshape(-1, 3))
+
     @cached_property
     def area_vectors(self) -> np.ndarray:
         """Each triangle's normal, as long as its area."""

@@ -80,13 +80,9 @@ def own_frame(points: np.ndarray) -> np.ndarray:
 
 def moved_about(step: np.ndarray, pivot: np.ndarray) -> np.ndarray:
     """The transform that turns about `pivot` by the rotation vector `step[:3]`, and then shifts by `step[3:6]`."""
-    crossing, angle = (
-        cross_matrices(step[:3]),
-        math.hypot(*step[:3]) + 1e-12,
-    )  # scipy's Rotation takes ten times as long
-    rotation = (
-        np.eye(3) + math.sin(angle) / angle * crossing + 2 * (math.sin(angle / 2) / angle) ** 2 * crossing @ crossing
-    )
+    crossing, angle = cross_matrices(step[:3]), math.hypot(*step[:3]) + 1e-12  # scipy takes ten times as long
+    first, second = math.sin(angle) / angle, 2 * (math.sin(angle / 2) / angle) ** 2
+    rotation = np.eye(3) + first * crossing + second * crossing @ crossing
     return rigid(rotation, pivot + step[3:6] - rotation @ pivot)
 
 

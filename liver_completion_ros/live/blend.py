@@ -35,7 +35,7 @@ class Blend:
     def __init__(self, registrar: Registrar, registered: Estimate, targets: Landmarks) -> None:
         self._registrar, self._registered = registrar, registered
         self._corrected = registered  # for its covariance and its bumps
-        self._correction, self._lag = np.zeros((2, len(registered.covariance)))
+        self._correction, self._lag, self.second_opinion = np.zeros((3, len(registered.covariance)))
         self._old, self._old_share = registered, 0.0  # for its dents and bumps, which no step leads to
         self.probes, self._probe_modes = registrar.prior.probes[:_PROBES], registrar.prior.probe_modes[:_PROBES]
         self.aim_at(targets)
@@ -67,7 +67,7 @@ class Blend:
     def pose(self, stamp_ns: int, fitted: Estimate, change: np.ndarray, figures: dict[str, float]) -> Pose:
         """`change` is the covariance of what has happened since the registration."""
         covariance, size, old = self._corrected.covariance.copy(), len(change), self._old_share
-        covariance[:size, :size] += change + np.outer(self._lag, self._lag)
+        covariance[:size, :size] += change + sum(np.outer(each, each) for each in (self._lag, self.second_opinion))
         dents = [
             each._replace(depths_mm=share * each.depths_mm)
             for share, at in ((old, self._old), (1 - old, fitted))

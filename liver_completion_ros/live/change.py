@@ -83,10 +83,8 @@ class ChangeFitter:
             liver = Liver(fit, self._refitted(start, fit))
             if reading.off_mm < own.settled_mm + 2 * np.sqrt(reading.variances.mean()):
                 break
-        misfit_mm, recall = (
-            self._beyond_noise(reading, self._heights(reading, start, fit)),
-            recall.stepped(self.step(expected.fit, fit)),
-        )
+        misfit_mm = self._beyond_noise(reading, self._heights(reading, start, fit))
+        recall = recall.stepped(self.step(expected.fit, fit))
         return Change(fit, liver.dents, reading, recall, surprise_mm or 0.0, misfit_mm)
 
     def as_cover(self, change: Change) -> tuple[Fit, float] | None:
@@ -131,7 +129,7 @@ class ChangeFitter:
         # A camera that has moved brings errors of its own, as a search's does, and a small dent would hide a slide.
         least_mm = own.dent.least_mm if self._priors.camera == own.camera else self._searched_dent_mm
         if np.partition(heights_mm, 1)[1] < -least_mm / 2:
-            dents = sorted(self._refitted(start, fit), key=lambda dent: -dent.depths_mm.sum())[: own.most_dents - 1]
+            dents = sorted(self._refitted(start, fit), key=lambda dent: -dent.deepest_mm)[: own.most_dents - 1]
             points, normals = self._bare_points(reading, Liver(fit, ())), reading.normals @ fit.T_preop_scan[:3, :3].T
             if dent := find_dent(points, np.minimum(heights_mm, 3.0), normals, least_mm):
                 within = self.fit(reading, dented := Liver(fit, (*dents, dent)), anchor)
@@ -162,7 +160,7 @@ class ChangeFitter:
             site = np.linalg.norm(before - dent.centre, axis=1).argmin()
             centre = dent.centre + frame_along(dent.inward)[:, :2] @ sizes[-2:] + after[site] - before[site]
             dents.append(dent.deepened(sizes)._replace(centre=centre))
-        return tuple(dent for dent in dents if dent.depths_mm.sum() > self._own.dent.least_mm / 2)
+        return tuple(dent for dent in dents if dent.deepest_mm > self._own.dent.least_mm / 2)
 
     def _bare_points(self, reading: Reading, liver: Liver) -> np.ndarray:
         """Less their sites' first residuals, in the liver's frame."""

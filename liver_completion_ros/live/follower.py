@@ -247,9 +247,13 @@ class Follower:
         elif known and known.may_be_covered and known.agrees_with(found, 2) and not self._tally.rules_out_cover:
             self._refusal = Verdict(Reason.COVERED, "the surface has risen; if nothing covers it, call liver/register")
         elif known is None or (self._doubt and self._doubt is not _DISPUTED):
+            if known and known.is_following:
+                found.heed(known)
             self._adopt(found, None)
         elif known.agrees_with(found):
             self._dissent = None
+            known.heed(found)
+            found.heed(known)
             if known.is_bettered_by(found):
                 self._adopt(found, None)
                 found.take_over_from(known)

@@ -8,7 +8,7 @@ from liver_completion_ros.live.frames import Frame, crop_frame
 from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.live.surface_map import SurfaceMap
 from liver_completion_ros.patient.anatomy import Landmarks
-from liver_completion_ros.pipeline import Pipeline, propose
+from liver_completion_ros.pipeline import Pipeline
 
 
 class Player:
@@ -17,7 +17,7 @@ class Player:
     def __init__(self, pipeline: Pipeline, settings: LiveSettings, targets: Landmarks | None = None) -> None:
         self.follower = Follower(pipeline.registrar, settings.tracking, targets)
         self._crop = settings.crop
-        self._completer, self._period_s = pipeline.completer, settings.proposal.completion_period_s
+        self._pipeline, self._period_s = pipeline, settings.proposal.completion_period_s
         self.map, self._completed_s = SurfaceMap(pipeline.registrar.settings.mapping), -np.inf
 
     def play(self, frame: Frame, now_s: float) -> Pose | None:
@@ -41,6 +41,7 @@ class Player:
             return None
         self._completed_s = now_s
         survey = self.map.survey()
-        follower.offer(frame.stamp_ns, propose(self._completer, (survey or frame).segments, mesh=False), survey)
+        liver = self._pipeline.likeliest_liver((survey or frame).segments)
+        follower.offer(frame.stamp_ns, self._pipeline.complete(liver), survey)
         search = follower.next_search()
         return None if search is None else follower.finish(search.run(), now_s)

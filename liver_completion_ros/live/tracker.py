@@ -45,13 +45,13 @@ class Tracker:
         reading = self._reference.start(self._last, found.liver_points, (survey or tick.frame).points, viewpoint)
         self._fitter = ChangeFitter(registrar, self._reference, self._last, self.fitted.pivot)
         self.blend, self.searched_share = Blend(registrar, self.fitted, targets), float(self._reference.known.mean())
-        self._offset_rms_mm = np.linalg.norm(self._reference.offsets_mm[reading.seen]) / np.sqrt(
-            max(len(reading.seen), 1)
-        )
+        offsets_mm = self._reference.offsets_mm[reading.seen]
+        self._offset_rms_mm = np.linalg.norm(offsets_mm) / np.sqrt(max(len(offsets_mm), 1))
         self._recall, self._velocity = Recall.certain(6 + len(about)), np.zeros(6 + len(about))
-        self._recall = self._recalled(survey, reading) if survey else self._recall
+        self._recall = self._recalled(survey, reading, tick.has_tf) if survey else self._recall
         self._tick, self.is_following, self._misfits_mm = tick, True, list[float]()  # the first, and of late
         self._adrift: Verdict | None = None
+        self._earlier_bend = 0 * about  # that the trackers before this one followed
         self._is_growing = True  # the known surface, at the last look for new sites
         self.may_be_covered = False  # when the surface was last seen
         self._change, self._figures = self._missed(self._recall, 0 * about), self._figures_of(reading, 0.0)
@@ -106,6 +106,12 @@ class Tracker:
         """Starts where that one is, and moves to its own estimate over the next frames."""
         self.blend.start_from(other.pose.estimate, self.fitted)
         self.pose, self._velocity = other.pose, other._velocity
+        self._earlier_bend = other._earlier_bend + other._bend(other._last.fit)
+
+    def heed(self, other: "Tracker") -> None:
+        """Either of two estimates may be the one that is off, so the step between them counts in the bounds."""
+        own, others = (each.pose.figures["mean_bound_mm"] ** 2 for each in (self, other))
+        self.blend.second_opinion = np.sqrt(own / (own + others)) * self.fitted.step_to(other.fitted)
 
     def placements(self) -> np.ndarray:
         """Of points that fill the liver."""
@@ -132,9 +138,11 @@ class Tracker:
         """The mean deformation since the registration."""
         return self._bent_mm(self._last.fit)
 
-    def _bent_mm(self, fit: Hypothesis) -> float:
-        bend = fit.coefficients - self._registered.coefficients[: len(fit.coefficients)]
-        return float(self.blend.moves_mm(np.concatenate([np.zeros(6), bend])).mean())
+    def _bend(self, fit: Hypothesis) -> np.ndarray:
+        return fit.coefficients - self._registered.coefficients[: len(fit.coefficients)]
+
+    def _bent_mm(self, fit: Hypothesis, earlier: np.ndarray | float = 0.0) -> float:
+        return float(self.blend.moves_mm(np.concatenate([np.zeros(6), self._bend(fit) + earlier])).mean())
 
     @property
     def _shape_has_changed(self) -> bool:
@@ -184,10 +192,11 @@ class Tracker:
         covariance = self._missed(
             change.recall.plus(measured), fit.linearised.precision[6 : len(measured.slope)] ** -0.5
         )
-        covariance[3:6, 3:6] += (own.per_misfit * change.misfit_mm) ** 2 * np.eye(3)
+        unseen_mm = own.per_bend * self._bent_mm(fit, self._earlier_bend)
+        covariance[3:6, 3:6] += ((own.per_misfit * change.misfit_mm) ** 2 + unseen_mm**2 / 3) * np.eye(3)
         self.may_be_covered, is_close_up = False, self._is_close_up(change.reading)
         if is_close_up and not tick.has_tf:
-            covariance[:6, :6] += self._curled(change.reading.seen, max([change.misfit_mm, *self._misfits_mm[1:]]))
+            covariance[:6, :6] += self._curled(change.reading.seen, max([own.least_warp_mm, *self._misfits_mm[1:]]))
         # A surface that is exactly the registered one, moved, is the liver.
         if max(self._bent_mm(fit), change.misfit_mm) > own.rigid_mm and (rival := self._fitter.as_cover(change)):
             (cover, lead), is_fresh = rival, wide or not self.is_following
@@ -209,11 +218,8 @@ class Tracker:
         first_mm, usual_mm = self._misfits_mm or (change.misfit_mm, change.misfit_mm)
         self._misfits_mm = [first_mm, usual_mm + 0.3 * (change.misfit_mm - usual_mm)]
         self._last, self._tick, self.is_following = change.liver, tick, True
-        self.fitted, self._change, self._figures = (
-            fitted,
-            covariance,
-            self._figures_of(change.reading, change.misfit_mm),
-        )
+        self.fitted, self._change = fitted, covariance
+        self._figures = self._figures_of(change.reading, change.misfit_mm)
         is_due = (
             tick.time_s % _WIDE_EXTENSION_S < seconds
             or self._is_growing
@@ -225,9 +231,10 @@ class Tracker:
             self._is_growing = bool(self._reference.known.sum() > known)
         return None
 
-    def _recalled(self, survey: Survey, reading: Reading) -> Recall:
+    def _recalled(self, survey: Survey, reading: Reading, has_tf: bool) -> Recall:
         """As if the map's parts had been seen when they were, the oldest first."""
         ages_s, recall = survey.ages_s[KDTree(survey.points).query(reading.points)[1]], self._recall
+        drift = self._own.drift.with_tf.drift if has_tf else self._own.drift.mapped
         groups = [
             group for group in np.array_split(np.argsort(-ages_s), _AGE_GROUPS) if len(group) >= self._own.least_sites
         ]
@@ -236,13 +243,12 @@ class Tracker:
                 survey.points, None, self._last, self._own.gate_mm, np.sort(reading.seen[group])
             )
             recall = recall.plus(Recall.of(self._fitter.fit(part, self._last)))
-            recall = recall.loosened(self._drift(self._own.drift.with_tf.drift, seconds))
+            recall = recall.loosened(self._drift(drift, seconds))
         return recall._replace(slope=0 * recall.slope)
 
     def _drift(self, pose: tuple[float, float], seconds: float) -> np.ndarray:
-        return np.repeat([*pose, self._own.drift.shape], [3, 3, len(self._last.fit.coefficients)]) * np.sqrt(
-            max(seconds, 0)
-        )
+        in_a_second = np.repeat([*pose, self._own.drift.shape], [3, 3, len(self._last.fit.coefficients)])
+        return in_a_second * np.sqrt(max(seconds, 0))
 
     def _missed(self, recall: Recall, sizes: np.ndarray) -> np.ndarray:
         """The covariance of a change that the frames would have missed, given the `sizes` of those that they found."""

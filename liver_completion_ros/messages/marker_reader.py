@@ -39,8 +39,7 @@ def read_surfaces(data: bytes) -> dict[str, Drawn]:
             reader.sequence("B")
         reader.numbers("B", 1)  # mesh_use_embedded_materials
         if (kind, action) == (_TRIANGLE_LIST, _ADD):
-            vertices, faces = np.unique(corners_m * MM_PER_M, axis=0, return_inverse=True)
-            drawn[namespace] = Drawn(Surface(vertices, faces.reshape(-1, 3)), float(seconds + nanoseconds / NS_PER_S))
+            drawn[namespace] = Drawn(Surface.of_corners(corners_m * MM_PER_M), float(seconds + nanoseconds / NS_PER_S))
     return drawn
 
 

@@ -9,6 +9,7 @@ from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
 from lifecycle_msgs.srv import ChangeState
 from rclpy.clock import Clock, ClockType
 from rclpy.lifecycle import LifecycleNode, LifecycleState, TransitionCallbackReturn
+from rclpy.qos import DurabilityPolicy, QoSProfile
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.nodes.health import Health, key_values
@@ -19,6 +20,7 @@ from liver_completion_ros.nodes.worker import Worker
 from liver_completion_ros.patient.bundle import Bundle, load_bundle
 from liver_completion_ros.registration.settings import usable_calibration
 
+LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 HEARTBEAT_S = 0.1
 DIAGNOSTICS_PERIOD_S = 1.0
 _PATIENCE_S = 2.0  # ros2 launch escalates after 5 s

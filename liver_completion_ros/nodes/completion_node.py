@@ -9,7 +9,6 @@ from diagnostic_msgs.msg import DiagnosticStatus
 from sensor_msgs.msg import CameraInfo, Image, PointCloud2
 from visualization_msgs.msg import Marker
 
-from liver_completion_ros.completion.completer import Completer
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.live.frames import Frame, warm_up
@@ -25,8 +24,8 @@ from liver_completion_ros.nodes.health import read_values
 from liver_completion_ros.nodes.intake import Intake
 from liver_completion_ros.nodes.settings import CompletionSettings, CompletionSetup
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.pipeline import likeliest_liver
-from liver_completion_ros.registration.settings import usable_calibration
+from liver_completion_ros.pipeline import Pipeline
+from liver_completion_ros.registration.settings import RegistrationOptions
 
 _STATUS_HOLDS_S = 1.0
 _MESH_GRACE_S = 2.0  # A mesh lives this long past the time when the next one is due.
@@ -36,6 +35,7 @@ class _Proposal(NamedTuple):
     liver: np.ndarray
     completion: Completion
     mesh: markers.Marker | None
+    was_refused: bool  # whether the mesh disagreed with the measured points
 
 
 class CompletionNode(LiverNode):
@@ -52,23 +52,22 @@ class CompletionNode(LiverNode):
         self._meshes = self.create_publisher(Marker, "liver/mesh", 1)
 
     def load(self, bundle: Bundle) -> None:
-        self._completer = Completer(bundle, self.settings[CompletionSetup].device)
-        self._mapping = usable_calibration(bundle, allow_unvalidated=True).settings.mapping
+        options = RegistrationOptions(allow_unvalidated=True)  # It gives no pose.
+        self._pipeline = Pipeline(bundle, options, self.settings[CompletionSetup].device)
         warm_up()
-        self._completer.warm_up()
 
     def unload(self) -> None:
-        del self._completer
+        del self._pipeline
 
     def start(self) -> None:
         self._newest: Frame | None = None
         self._completed: Frame | None = None
         self._meshed: Frame | None = None
-        self._map, self._resets = SurfaceMap(self._mapping), ""
+        self._map, self._resets = SurfaceMap(self._pipeline.registrar.settings.mapping), ""
         self._shown: Header | None = None
         self._status: dict[str, str] = {}
         self._completed_s = self._meshed_s = self._status_s = float("-inf")
-        self._figures: dict[str, object] = {"device": self._completer.device}
+        self._figures: dict[str, object] = {"device": self._pipeline.completer.device}
         setup = self.settings[CompletionSetup]
         joiner = Joiner(setup.fixed_frame, setup.use_mask, self.resolve_topic_name("depth"))
         self._intake = Intake[Exposure, Capture](
@@ -149,11 +148,11 @@ class CompletionNode(LiverNode):
             header, survey = Header(frame.stamp_ns, frame.frame_id), self._map.survey()
             if survey:  # now, so that it is there before its completion
                 self._scenes.publish(handover.survey_bytes(header, survey, self.bundle_id))
-            job = partial(_complete, self._completer, survey or frame, mesh_due)
+            job = partial(_complete, self._pipeline, survey or frame, mesh_due)
             self.worker.start(job, partial(self._publish_completion, header))
 
     def _publish_completion(self, header: Header, proposal: _Proposal) -> None:
-        liver, completion, mesh = proposal
+        liver, completion, mesh, was_refused = proposal
         message = handover.completion_bytes(header, completion.points, completion.preop_points, self.bundle_id)
         self._completions.publish(message)
         self._maps.publish(cloud_bytes(header, liver / MM_PER_M))
@@ -163,6 +162,8 @@ class CompletionNode(LiverNode):
             lifetime_s = max(self.settings[CompletionSettings].mesh_period_s, took_s) + _MESH_GRACE_S
             self._meshes.publish(markers.marker_bytes(header, mesh, lifetime_s))
             self._shown = header
+        elif was_refused:
+            self._hide_mesh()
         self._complete_if_due()
 
     def _hide_mesh(self) -> None:
@@ -171,7 +172,7 @@ class CompletionNode(LiverNode):
             self._shown = None
 
 
-def _complete(completer: Completer, seen: Survey | Frame, with_mesh: bool) -> _Proposal:
-    completion = completer.complete(liver := likeliest_liver(completer, seen.segments), with_mesh)
-    mesh = completion.mesh
-    return _Proposal(liver, completion, markers.completion_marker(mesh) if mesh and len(mesh.faces) else None)
+def _complete(pipeline: Pipeline, seen: Survey | Frame, with_mesh: bool) -> _Proposal:
+    completion = pipeline.complete(liver := pipeline.likeliest_liver(seen.segments), with_mesh)
+    mesh = pipeline.registrar.fit_completion(completion, liver).mesh if with_mesh else None
+    return _Proposal(liver, completion, mesh and markers.completion_marker(mesh), with_mesh and mesh is None)

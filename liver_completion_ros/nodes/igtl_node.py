@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 
 from diagnostic_msgs.msg import DiagnosticStatus
 from geometry_msgs.msg import PoseWithCovarianceStamped
-from rclpy.qos import DurabilityPolicy, QoSProfile
 from sensor_msgs.msg import PointCloud2
 from std_msgs.msg import String
 from visualization_msgs.msg import MarkerArray
@@ -15,14 +14,13 @@ from liver_completion_ros.errors import InputError
 from liver_completion_ros.live.settings import setting
 from liver_completion_ros.messages.igtl import Encoder, View
 from liver_completion_ros.messages.poses import LIVER_FRAME
-from liver_completion_ros.nodes.base import HEARTBEAT_S, LiverNode
+from liver_completion_ros.nodes.base import HEARTBEAT_S, LATCHED, LiverNode
 from liver_completion_ros.nodes.health import Health, read_values
 from liver_completion_ros.nodes.igtl_mirror import Mirror
 from liver_completion_ros.nodes.igtl_server import Server
 from liver_completion_ros.nodes.settings import Setup
 from liver_completion_ros.patient.bundle import Bundle
 
-_LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 _FAREWELLS = 4
 
 
@@ -76,7 +74,7 @@ class IgtlNode(LiverNode):
         self.listen(PoseWithCovarianceStamped, "liver/pose", self._on_pose)
         self.listen(PointCloud2, "liver/targets", self._on_targets)
         self._others = [
-            self.create_subscription(String, "liver/target_names", self._on_names, _LATCHED),
+            self.create_subscription(String, "liver/target_names", self._on_names, LATCHED),
             self.create_subscription(MarkerArray, "liver/anatomy", self._on_anatomy, 1, raw=True),
         ]
 

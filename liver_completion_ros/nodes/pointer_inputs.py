@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from geometry_msgs.msg import PointStamped
-from rclpy.qos import DurabilityPolicy, QoSProfile
 from std_msgs.msg import String
 from std_srvs.srv import Trigger
 from visualization_msgs.msg import Marker
@@ -15,7 +14,7 @@ from liver_completion_ros.live.follower import Follower
 from liver_completion_ros.live.settings import ProbeSettings
 from liver_completion_ros.messages.pointers import Pointers
 from liver_completion_ros.messages.transform_tree import TransformTree
-from liver_completion_ros.nodes.base import LiverNode
+from liver_completion_ros.nodes.base import LATCHED, LiverNode
 from liver_completion_ros.nodes.intake import Intake
 
 _TOPICS = "liver/probe", "liver/add_target", "liver/clicked_point"
@@ -24,8 +23,7 @@ _QUEUED = 200
 
 class PointerInputs:
     def __init__(self, node: LiverNode) -> None:
-        latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-        self._node, self._names = node, node.create_publisher(String, "liver/target_names", latched)
+        self._node, self._names = node, node.create_publisher(String, "liver/target_names", LATCHED)
         for request in "list_probe", "clear_probe":
             node.create_service(Trigger, f"liver/{request}", partial(self._serve, request))
 

@@ -6,8 +6,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-PREPARE_STAGES = {"simulating": 0.15, "training": 0.5, "validating": 0.13, "trying negatives": 0.13, "tracking": 0.09}
-UPGRADE_STAGES = {"validating": 0.37, "trying negatives": 0.37, "tracking": 0.26}
+PREPARE_STAGES = {"simulating": 0.07, "training": 0.3, "validating": 0.27, "trying negatives": 0.22, "tracking": 0.14}
+UPGRADE_STAGES = {"validating": 0.43, "trying negatives": 0.35, "tracking": 0.22}
 _LOG_EVERY_S = 15.0
 
 

@@ -26,7 +26,7 @@ from liver_completion_ros.registration.prior import Prior, learn_modes
 from liver_completion_ros.registration.settings import Settings
 from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.deformations import deform, random_stream
-from liver_completion_ros.simulation.sampling import training_arrays
+from liver_completion_ros.simulation.sampling import Viewer, training_samples
 
 _SAMPLE_STREAM = 1
 Save = Callable[[Bundle], None]
@@ -41,8 +41,8 @@ def make_bundle(
     with workspace_for(out, _fingerprint(anatomy, settings), report) as work:
         field = _distance_field(work, anatomy, preset)
         body = Body(field, anatomy.anterior, preset.elements)
-        samples = work.gathered("simulating", preset.deformations, simulate_samples, body, preset, seed)
-        prior = _learn_prior(body, samples.pop("displacements"), preset)
+        samples = simulated_samples(work, body, preset, seed)
+        prior = _learn_prior(body, samples["warps"], preset)
         trainer, steps = Trainer(preset.network, preset.training, field, seed, device), preset.training.steps
         trainer.train(samples, work.folder / "training.safetensors", lambda step: report("training", step, steps))
 
@@ -89,19 +89,25 @@ def _check_field(field: DistanceField, liver: Surface, advice: str) -> None:
         )
 
 
-def simulate_samples(indices: range, body: Body, preset: Preset, seed: int) -> list[Arrays]:
-    views = [preset.views[number % len(preset.views)] for number in range(preset.views_each)]
-    made = []
-    for index in indices:
-        warp = deform(body, preset.loads, seed, "train", index, preset.least_deformation_mm)
-        rng = random_stream(seed, "train", index, _SAMPLE_STREAM)
-        arrays = training_arrays(body, warp, views, preset.network.points, rng)
-        made.append(arrays | {"displacements": warp.displacements})
-    return made
+def simulated_samples(work: Workspace, body: Body, preset: Preset, seed: int) -> Arrays:
+    made = work.gathered("simulating", preset.deformations, _simulate, body, preset, seed)
+    views = np.concatenate(made["views"])
+    return training_samples(body.surface, body.field, body.anterior, views, body.elements.grid, made["warps"])
+
+
+def _simulate(indices: range, body: Body, preset: Preset, seed: int) -> list[Arrays]:
+    viewer = Viewer(body.surface, body.field, body.anterior, random_stream(seed, "train", indices[0], _SAMPLE_STREAM))
+    return [
+        {
+            "warps": deform(body, preset.loads, seed, "train", index, preset.least_deformation_mm).displacements,
+            "views": viewer.views(preset.views, preset.views_each, preset.network.points),
+        }
+        for index in indices
+    ]
 
 
 def _learn_prior(body: Body, displacements: np.ndarray, preset: Preset) -> Prior:
     grid = body.elements.grid
     points = np.vstack([body.interior, body.surface.vertices[::8]])
-    modes = learn_modes([Warp(grid, each) for each in displacements], points, preset.modes)
+    modes = learn_modes([Warp(grid, each.reshape(-1, 3)) for each in displacements], points, preset.modes)
     return Prior(grid, modes, body.surface, body.interior)

@@ -9,7 +9,7 @@ import numpy as np
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.live.player import Player
-from liver_completion_ros.live.settings import LiveSettings
+from liver_completion_ros.live.settings import LiveSettings, ProposalSettings
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.pipeline import Pipeline
 from liver_completion_ros.preparation.presets import Preset
@@ -22,6 +22,7 @@ from liver_completion_ros.simulation.streams import PATHS, RATE_HZ, Moment, lapa
 
 _KINDS = ("morph", "sweep", "lift", "close-up-hand-held", "breathing", "sweep-hand-held", "dent", "close-up")
 _FRAMES, _SAMPLES, _STREAM = 4 * RATE_HZ, 8, 3
+_SETTINGS = LiveSettings(proposal=ProposalSettings(completion_period_s=1.0))  # Searches are most of the work.
 
 
 def track(indices: range, bundle: Bundle, body: Body, preset: Preset, calibration: Calibration) -> list[Arrays]:
@@ -29,7 +30,7 @@ def track(indices: range, bundle: Bundle, body: Body, preset: Preset, calibratio
     pipeline, found = Pipeline(bundle, None, "cpu", calibration), []
     probes = pipeline.registrar.prior.probes
     for index in indices:
-        player, posed = Player(pipeline, LiveSettings()), []
+        player, posed = Player(pipeline, _SETTINGS), []
         for moment in islice(_stream(body, preset, bundle.settings["seed"], index), _FRAMES):
             if pose := player.play_cloud(moment.stamp_ns, moment.xyz_m, moment.time_s, moment.T_fixed_camera):
                 posed.append((pose.estimate, moment.move))

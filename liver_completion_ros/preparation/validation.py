@@ -23,6 +23,7 @@ from liver_completion_ros.simulation.views import Case
 
 # What a bundle must reach on the scans that played no part in its calibration.
 _LEAST_ACCEPTED, _MOST_TRE_MM, _MOST_WRONG, _LEAST_COVERAGE = 0.4, 10.0, 0.05, 0.85
+_MOST_MEASURED = 60
 # The kinds of scan take turns. A frame has any camera, and a table, organs, an instrument or an incision around it.
 _TRUE_KINDS = ("sparse", "dense", "frame", "sparse", "frame", "slightly-rescaled")
 _FALSE_KINDS = ("frame", "sparse", "dense", "fault", "frame", "object")
@@ -100,8 +101,9 @@ def _view(case: Case, body: Body) -> Arrays:
 def calibrate_and_validate(
     anatomy: Anatomy, settings: Settings, true: Arrays, false: Arrays
 ) -> tuple[Calibration, dict[str, Any]]:
-    """The negatives set the threshold. Half of the true scans set the bounds, and half are only measured."""
+    """The negatives set the threshold. Some true scans are only measured, and the rest set the bounds."""
     names, count = named_targets(anatomy)[0], len(true["evidence"])
+    fitted = count - min(count // 2, _MOST_MEASURED)
     named, landmarks = len(names), len(anatomy.landmarks.names)
     evidence, errors, raw = (np.vstack([true[key], false[key]]) for key in ("evidence", "errors_mm", "raw_bounds_mm"))
     judged = np.column_stack([raw[:, named:].mean(axis=1), raw[:, :landmarks].max(axis=1, initial=0)])
@@ -112,12 +114,12 @@ def calibrate_and_validate(
         return np.array([judge(each, calibration, bounds, most_mm).code is Reason.OK for each, bounds in pairs])
 
     others = [Evidence(*each) for each in false["evidence"][np.isnan(false["errors_mm"][:, 0])]]
-    calibration, number = calibrate_verdict(scans[: count // 2], others, settings), np.arange(len(scans))
-    for_bounds = accepted_by(calibration) & (number < count // 2)
+    calibration, number = calibrate_verdict(scans[:fitted], others, settings), np.arange(len(scans))
+    for_bounds = accepted_by(calibration) & (number < fitted)
     calibration = calibration._replace(bound_scale=bound_scale((errors / raw)[for_bounds, named:]))
 
     accepted, bounds, tre = accepted_by(calibration), calibration.bound_scale * raw, errors[:, named:].mean(axis=1)
-    measured = (number >= count // 2) & (number < count)
+    measured = (number >= fitted) & (number < count)
     wrong = accepted & [is_wrong(*pair) for pair in zip(errors[:, named:], bounds[:, named:], strict=True)]
 
     def mean(values: np.ndarray) -> float | None:
@@ -127,7 +129,7 @@ def calibrate_and_validate(
         "cases": int(measured.sum()),
         "accepted_share": float(accepted[measured].mean()),
         "mean_tre_mm": mean(tre),
-        "wrong_share": float(wrong[number >= count // 2].mean()),
+        "wrong_share": float(wrong[number >= fitted].mean()),
         "coverage": mean((errors <= bounds)[:, named:]),
         "mean_bound_mm": mean(bounds[:, named:]),
     }

@@ -22,7 +22,7 @@ Make = Callable[..., list[Arrays]]
 Report = Callable[[str, int, int], None]  # the stage, how many of its items are done, and how many it has
 
 _KEY = "made-by-liver-completion"
-_CHUNKS = 24
+_CHUNKS = 12
 
 
 class Workspace:

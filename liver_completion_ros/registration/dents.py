@@ -14,6 +14,7 @@ from scipy.spatial.distance import cdist
 from liver_completion_ros.geometry.transforms import apply, frame_along, unit
 
 RADII_MM = np.array([16.0, 9.0, 26.0])
+_RINGS_MM = np.arange(0.0, 36.0, 6.0)
 _REACH = 2.0  # in radii
 _STEPS = 4
 
@@ -22,6 +23,11 @@ class Dent(NamedTuple):
     centre: np.ndarray  # on the surface, before it was pressed
     inward: np.ndarray
     depths_mm: np.ndarray  # for each of `RADII_MM`
+
+    @property
+    def deepest_mm(self) -> float:
+        """Its widths may cancel at the centre, where a tool hides the floor, and still leave a ring."""
+        return float((_kelvinlets((_RINGS_MM[:, None] / RADII_MM) ** 2)[0] @ self.depths_mm).max())
 
     def move(self, points: np.ndarray) -> np.ndarray:
         """The load sinks in a few steps, so that the tissue flows around it and does not fold."""

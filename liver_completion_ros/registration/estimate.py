@@ -30,9 +30,7 @@ class Estimate:
     # Of a turn of the liver about `pivot` and a shift, both in its own frame, then of the coefficients.
     covariance: np.ndarray
     pivot: np.ndarray
-    model_error_mm: float = (
-        0.0  # along each axis: the part of the shift's deviation that stands for what the modes miss
-    )
+    model_error_mm: float = 0.0  # along each axis: the part of the shift's deviation that the modes miss
     dents: tuple[Dent, ...] = ()  # in the liver as the modes deform it
     # What probe points have measured of that. Its unknowns come last in the covariance.
     local: LocalError | None = None

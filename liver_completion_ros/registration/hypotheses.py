@@ -1,6 +1,7 @@
 """From every pose that a scan may have to the few that are worth a full fit."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
@@ -8,17 +9,20 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_expit
 
+from liver_completion_ros.geometry.clouds import condense
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.range_image import View
 from liver_completion_ros.geometry.transforms import apply, invert, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.dents import Dent, pressed
 from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
+from liver_completion_ros.registration.gauss_newton import Anchor
 from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.probing import landmark_support
 from liver_completion_ros.registration.search.sweep import Sweep, distinct
 from liver_completion_ros.registration.settings import Level, Settings
+from liver_completion_ros.registration.threads import one_blas_thread
 
 _MIRROR = np.diag([-1.0, 1.0, 1.0, 1.0])
 _FRONT_SHARE = 0.4
@@ -75,10 +79,21 @@ class Hypotheses:
                 kept += [close[index] for index in distinct(self._placements(close), apart_mm, count)]
         return kept
 
+    def weigh(self, points: np.ndarray, poses: np.ndarray) -> np.ndarray:
+        """The log evidence of a rough fit to the points from each `T_preop_scan`."""
+        settings, level = self._settings, self._settings.levels.middle
+        estimator = Estimator(self._model, settings, Observations(condense(points, level.points)), level)
+        starts = [Hypothesis(settings.explanations.liver, T) for T in poses]
+        with one_blas_thread(), suppress(np.linalg.LinAlgError):
+            return np.array([fit.log_evidence for fit in self._fitted(estimator, starts)])
+        return np.zeros(len(poses))
+
     def _ranked(self, estimator: Estimator, starts: Sequence[Hypothesis]) -> list[Fit]:
+        return sorted(self._fitted(estimator, starts), key=lambda fit: -fit.log_evidence)
+
+    def _fitted(self, estimator: Estimator, starts: Sequence[Hypothesis]) -> list[Fit]:
         fits = estimator.fit_all(starts)
-        fits = [replace(fit, log_evidence=fit.log_evidence + self._log_prior(fit, estimator)) for fit in fits]
-        return sorted(fits, key=lambda fit: -fit.log_evidence)
+        return [replace(fit, log_evidence=fit.log_evidence + self._log_prior(fit, estimator)) for fit in fits]
 
     def see_through_share(self, view: View | None, fit: Fit, places: int, dents: Sequence[Dent] = ()) -> float:
         if view is None:
@@ -110,3 +125,14 @@ class Hypotheses:
         poses, coefficients = np.array([f.T_preop_scan for f in fits]), np.array([f.coefficients for f in fits], "f4")
         moves = np.tensordot(coefficients, self._prior.probe_modes[..., : coefficients.shape[1]], (1, 2))
         return (self._prior.probes + moves - poses[:, None, :3, 3]) @ poses[:, :3, :3]
+
+
+def network_anchor(fit: Fit, seed: np.ndarray | None, prior: Prior, settings: Settings) -> Anchor | None:
+    """The network knows from a scan's border what its shape leaves open. If it disagrees, it counts less."""
+    if seed is None or fit.is_mirrored:
+        return None
+    own = fit.as_estimate(prior)
+    surprise = own.step_to(replace(own, T_scan_preop=invert(seed)))[:6]
+    covariance = np.diag(np.repeat(settings.shape.network_error, 3) ** 2)
+    chi2 = surprise @ np.linalg.solve(2 * own.covariance[:6, :6] + covariance, surprise)  # under 12 at 94%
+    return Anchor(seed, np.linalg.inv(covariance) / max(chi2 / 12, 1) ** 2)

@@ -204,6 +204,7 @@ class Drift(NamedTuple):
 
     with_tf: Motion = Motion((0.005, 3.0), (0.003, 0.5))
     hand_held: Motion = Motion((0.05, 6.0), (0.01, 1.0))
+    mapped: tuple[float, float] = (0.02, 4.0)  # of a hand-held camera's map, whose frames are joined up by ICP
     shape: float = 0.2  # after one second, in units of the simulations' usual size
     most_shape: float = 0.7  # after any time
     shape_per_mm: float = 1.0  # and at once, for each mm by which the surface in view has just bent
@@ -260,8 +261,10 @@ class Tracking(NamedTuple):
     least_gain: float = 1.06  # And once this much more of the surface has been seen.
     least_narrower: float = 1.2  # One whose bounds are this much narrower is taken in any case.
     uncertainty: float = 1.5  # the factor on the standard deviations of what the frames measure
-    per_misfit: float = 2.5  # Inside, tissue moves several times what a fit leaves unexplained.
-    curl: float = 1e-3  # with no tf: rad for each mm of misfit and each mm that the map reaches from the view
+    per_misfit: float = 2.0  # Inside, tissue moves several times what a fit leaves unexplained.
+    per_bend: float = 0.5  # Out of sight it may have moved by this much of all the deformation that was followed.
+    curl: float = 1e-3  # with no tf: rad for each mm of warp and each mm that the map reaches from the view
+    least_warp_mm: float = 0.5  # A camera's warp is taken to be its usual misfit, or at least this.
     blend: float = 0.85  # what is left of the step to a new registration after each frame
     most_blend_mm: float = 1.2  # in one frame
 
@@ -298,28 +301,20 @@ class Probing(NamedTuple):
     most_points: int = 240  # on surfaces, that are fitted
     wary_mm: tuple[float, ...] = (8.0, 5.0, 3.0, 2.0, 1.0, 0.0, 0.0)  # the further noise that each round allows them
     shared: float = 0.4  # of their noise: a tool's calibration, which no number of points averages away
-    outlier_chi2: tuple[float, float] = (
-        9.0,
-        11.3,
-    )  # for a point on a surface and for a landmark: 0.3% and 1% of good ones
+    outlier_chi2: tuple[float, float] = (9.0, 11.3)  # on a surface, and of a landmark: 0.3% and 1% of good ones
     wrong_share: float = 0.1
     anywhere_mm: float = 150.0  # the side of the cube that a wrong point lies in
     # Of the model's error, this share of the variance differs from place to place, over this length.
     local_share: float = 0.85
     local_length_mm: float = 35.0
     centres: int = 24
-    fit_error_mm: float = (
-        4.5  # along each axis: how far from a landmark a right fit places it, and a fit of another liver
-    )
+    # Along each axis: how far from a landmark a right fit places it, and a fit of another liver.
+    fit_error_mm: float = 4.5
     other_liver_mm: float = 14.0
     # With no camera:
     deformations: tuple[float, ...] = (0.8, 1.8)  # that the evidence chooses from, in units of the usual size
     model_error_mm: float = 2.8
-    odds: tuple[float, float, float] = (
-        -3.0,
-        2.0,
-        0.0,
-    )  # of the liver against its mirror image, a scale and another liver
+    odds: tuple[float, float, float] = (-3.0, 2.0, 0.0)  # against the mirror image, a scale and another liver
     camera_points: int = 40  # of a view that did not register, and their noise
     scan_noise_mm: float = 2.0
     # Live, a point's noise grows by this much of the deformation since it was taken, and if tracking was broken.

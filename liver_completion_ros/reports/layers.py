@@ -100,6 +100,11 @@ def picture(colours: np.ndarray, shown: np.ndarray, size: tuple[int, int]) -> Im
     return image.resize(size, Image.Resampling.BILINEAR)
 
 
+def shaded_cloud(lens: Lens, points: np.ndarray, colour: str) -> Image.Image:
+    nearness = cloud(lens, points, points[:, :0]).nearness
+    return picture(relief(nearness, lens)[..., None] * rgb(colour), nearness > 0, lens.size)
+
+
 def enlarged(mask: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Without the steps of its pixels."""
     smooth = ndimage.uniform_filter(mask * np.uint8(255), 3)

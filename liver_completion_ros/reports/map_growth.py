@@ -52,9 +52,7 @@ class MapGrowth:
         pictures = []
         for stage, lens, distance in zip(stages, lenses, distances, strict=True):
             lens = replace(lens, slope=half_width_mm / distance)
-            nearness = layers.cloud(lens, stage.points, stage.points[:, :0]).nearness
-            colours = layers.relief(nearness, lens)[..., None] * layers.rgb(LIVER)
-            pictures.append((stage, np.array(layers.picture(colours, nearness > 0, _SIZE))))
+            pictures.append((stage, np.array(layers.shaded_cloud(lens, stage.points, LIVER))))
         return pictures
 
 

@@ -13,8 +13,9 @@ from liver_completion_ros.geometry.transforms import Move, frame_along, rigid
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.simulation.cameras import CAMERAS
 from liver_completion_ros.simulation.negatives import covered, fat_mm
+from liver_completion_ros.simulation.patch_camera import PatchCamera
 from liver_completion_ros.simulation.scenes import SyntheticScene
-from liver_completion_ros.simulation.views import Case, PatchCamera, direction_near, paper_view
+from liver_completion_ros.simulation.views import Case, direction_near, paper_view
 
 FAULTS = ("mirrored", "rescaled", "slightly-rescaled", "covered", "fat")
 FRAME_PERIOD_S = 0.1

@@ -1,16 +1,13 @@
-"""Simulated partial scans of a surface: the paper's, and a depth camera's."""
+"""Simulated partial scans of a surface: the paper's, and what other kinds are made of."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from liver_completion_ros.geometry.raycasting import Scene
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import Move, apply, frame_along, unit
 
 FIXED_VIEWPOINTS = 5
-_STEEPEST_DEGREES = 80.0  # a depth camera gets nothing back from a surface that it only grazes
-_LEAST_SHARE, _MOST_SHARE = 0.10, 0.50
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,45 +61,16 @@ def paper_view(
     return Case(nearest + rng.normal(0, noise_mm, nearest.shape), None, float(share))
 
 
-class PatchCamera:
-    """A part of the liver alone, as a segmenter cuts it from a depth camera's frame."""
-
-    def __init__(self, surface: Surface, anterior: np.ndarray) -> None:
-        self._surface, self._anterior, self._scene = surface, anterior, Scene(surface)
-        self._centre = surface.vertices.mean(axis=0)
-        self._radius = np.linalg.norm(surface.vertices - self._centre, axis=1).max()
-
-    def view(self, rng: np.random.Generator, pixel_mm: float = 1.5) -> Case:
-        """From anywhere within 60 degrees of anterior, showing 10 to 50% of the surface."""
-        backward = direction_near(self._anterior, rng)
-        distance = self._radius + rng.uniform(100, 300)
-        viewpoint = self._centre + distance * backward
-        # Pixels are places in the plane through the liver's centre, in mm.
-        side = np.arange(-1.2 * self._radius, 1.2 * self._radius, pixel_mm)
-        pixels = np.stack(np.meshgrid(side, side), axis=-1).reshape(-1, 2)
-        rays = unit(self._centre + pixels @ frame_along(backward)[:, :2].T - viewpoint)
-        ranges, normals = self._scene.cast(viewpoint, rays)
-        facing = np.abs(np.einsum("ij,ij->i", normals, rays))
-        hit = np.isfinite(ranges) & (facing > np.cos(np.radians(_STEEPEST_DEGREES)))
-        pixels, rays, ranges, facing = pixels[hit], rays[hit], ranges[hit].astype(float), facing[hit]
-        shares = (pixel_mm * ranges / distance) ** 2 * (-rays @ backward) ** 3 / facing / self._surface.area_mm2
-
-        aim = pixels[rng.integers(len(pixels))] * rng.uniform(0.3, 1)
-        shaft_ranges = _instrument(pixels - aim, ranges.min(), rng)
-        behind_shaft = np.isfinite(shaft_ranges)
-        lit = ~_holes(pixels, rng)
-        shares = shares * (lit & ~behind_shaft)
-        wanted = rng.uniform(_LEAST_SHARE, np.clip(shares.sum(), _LEAST_SHARE, _MOST_SHARE))
-        window = _window(pixels - aim, shares, wanted, rng)
-
-        # Half of the time the user's segmenter has taken the instrument out, leaving its shadow.
-        kept = window & lit & (~behind_shaft | (rng.random() < 0.5))
-        pixels, rays, ranges = pixels[kept], rays[kept], np.minimum(ranges, shaft_ranges)[kept]
-        ranges += 5 * rng.random() ** 1.5 * smooth_noise(pixels, rng.uniform(15, 60), rng)
-        ranges += 1.5 * rng.random() ** 2 * smooth_noise(pixels, rng.uniform(5, 15), rng)  # a stereo window's ripple
-        ranges += rng.normal(0, rng.uniform(0.2, 1.5), len(ranges))
-        ranges += (rng.random(len(ranges)) < rng.uniform(0, 0.03)) * rng.normal(0, 30, len(ranges))
-        return Case(viewpoint + ranges[:, None] * rays, viewpoint, float(shares[window].sum()))
+def odd_view(surface: Surface, anterior: np.ndarray, kind: int, rng: np.random.Generator) -> Case:
+    """In turn: the paper's from 65 mm above any point of the front, leaning 25 degrees; a straight cut through the
+    front; and two separate spots. Each has 300 points with 1 mm of noise."""
+    points = surface.sample(1000, rng, among=(forward := surface.area_vectors @ anterior > 0))[0]
+    across, lean = unit(np.cross(anterior, rng.normal(size=3))), np.radians(25)
+    viewpoint = points[0] + 65 * (np.cos(lean) * anterior + np.sin(lean) * across)
+    spots = np.linalg.norm(points[:, None] - points[:2], axis=2).min(axis=1)
+    order = np.argsort((np.linalg.norm(points - viewpoint, axis=1), points @ across, spots)[kind % 3])
+    share = 0.3 * surface.face_areas[forward].sum() / surface.area_mm2
+    return Case(points[rng.permutation(order[:300])] + rng.normal(0, 1, (300, 3)), None, float(share))
 
 
 def smooth_noise(points: np.ndarray, length_mm: float, rng: np.random.Generator) -> np.ndarray:
@@ -112,22 +80,22 @@ def smooth_noise(points: np.ndarray, length_mm: float, rng: np.random.Generator)
     return np.cos(phases.astype(np.float32)).sum(axis=1) * np.sqrt(2 / waves)
 
 
-def _window(pixels: np.ndarray, shares: np.ndarray, wanted: float, rng: np.random.Generator) -> np.ndarray:
+def window(pixels: np.ndarray, shares: np.ndarray, wanted: float, rng: np.random.Generator) -> np.ndarray:
     """The ellipse around (0, 0) that shows the wanted share of the surface."""
     along = unit(rng.normal(size=2))
     order = np.argsort((pixels**2).sum(axis=1) + rng.uniform(0, 2) * (pixels @ along) ** 2)
-    window = np.zeros(len(pixels), bool)
-    window[order[: np.searchsorted(np.cumsum(shares[order]), wanted) + 1]] = True
-    return window
+    shown = np.zeros(len(pixels), bool)
+    shown[order[: np.searchsorted(np.cumsum(shares[order]), wanted) + 1]] = True
+    return shown
 
 
-def _holes(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def holes(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Highlights and blood, where stereo finds no match."""
     centres = pixels[rng.integers(len(pixels), size=rng.integers(0, 6))]
     return (np.linalg.norm(pixels[:, None] - centres, axis=2) < rng.uniform(3, 14, len(centres))).any(axis=1)
 
 
-def _instrument(pixels: np.ndarray, nearest_tissue_mm: float, rng: np.random.Generator) -> np.ndarray:
+def instrument(pixels: np.ndarray, nearest_tissue_mm: float, rng: np.random.Generator) -> np.ndarray:
     """The range to a shaft that reaches in over the tissue to near (0, 0); inf where there is none."""
     heading, radius = unit(rng.normal(size=2)), rng.uniform(3, 8)
     offsets = pixels - rng.normal(0, 15, 2)

@@ -61,8 +61,7 @@ def draw(folder: Path, stills: Sequence[Still], liver: np.ndarray) -> None:
 def _map(lens: Lens, points: np.ndarray | None) -> Image.Image:
     if points is None or len(points) == 0:
         return Image.new("RGB", _PANEL, layers.BACKGROUND)
-    nearness = layers.cloud(lens, points, points[:, :0]).nearness
-    return layers.picture(layers.relief(nearness, lens)[..., None] * layers.rgb(LIVER), nearness > 0, _PANEL)
+    return layers.shaded_cloud(lens, points, LIVER)
 
 
 def _cut_open(lens: Lens, anatomy: list[np.ndarray]) -> Image.Image:
@@ -79,7 +78,6 @@ def _cut_open(lens: Lens, anatomy: list[np.ndarray]) -> Image.Image:
 def _solid(lens: Lens, triangles: np.ndarray | None, colour: str) -> Image.Image:
     if triangles is None or len(triangles) == 0:
         return Image.new("RGB", _PANEL, layers.BACKGROUND)
-    vertices, corners = np.unique(triangles.reshape(-1, 3), axis=0, return_inverse=True)
-    shown = [(Surface(vertices, corners.reshape(-1, 3)), layers.rgb(colour))]
+    shown = [(Surface.of_corners(triangles), layers.rgb(colour))]
     nearness, colours = layers.solids(shown, lens.project, lens.rotation[:, 2], _PANEL)
     return layers.picture(colours, nearness > 0, _PANEL)

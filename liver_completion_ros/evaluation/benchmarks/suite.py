@@ -135,7 +135,7 @@ class Benchmarks:
             runs = [timed(completer.surface, encoding, grid) for _ in range(3)]
             meshes.append(runs[0][0])
             rows.append({"grid": name, "seconds": median(each for _, each in runs), "triangles": len(meshes[-1].faces)})
-        whole = median(timed(completer.complete, trial.points)[1] for trial in self._trials)
+        whole = median(timed(self._pipeline.mesh, trial.points)[1] for trial in self._trials)
         rows.append({"grid": "from a scan's points to its mesh, by MISE", "seconds": whole})
         iou = compare_shapes(meshes[0], meshes[1], np.random.default_rng(0)).iou
         return Table("The completed mesh", rows, f"The two meshes have an IoU of {iou:.4f}.")
@@ -179,7 +179,7 @@ class Benchmarks:
         registrar = Registrar(self._bundle, options)
 
         def register(points: np.ndarray, viewpoint: np.ndarray | None) -> np.ndarray:
-            completion = self._pipeline.completer.complete(points)
+            completion = self._pipeline.complete(points, mesh=True)
             search = registrar.go_icp(points, completion, registrar.seed(completion))
             return np.eye(4) if search is None else invert(search.T_preop_scan)
 

@@ -16,15 +16,16 @@ from liver_completion_ros.completion.baseline import OccNet
 from liver_completion_ros.completion.completer import Completer
 from liver_completion_ros.completion.device import choose_device
 from liver_completion_ros.completion.network import OccupancyNetwork, VnOccNet
+from liver_completion_ros.completion.settings import Design
 from liver_completion_ros.completion.training import Trainer
 from liver_completion_ros.evaluation.experiments.pictures import Panels
-from liver_completion_ros.evaluation.experiments.study import Design, Findings, Study, mean_and_spread, rank_sum_p
+from liver_completion_ros.evaluation.experiments.study import Findings, Study, mean_and_spread, rank_sum_p
 from liver_completion_ros.evaluation.shape_metrics import ShapeScores, compare_shapes
 from liver_completion_ros.geometry.clouds import condense
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import frame_along, random_rotations
 from liver_completion_ros.preparation.presets import PRESETS
-from liver_completion_ros.preparation.stages import simulate_samples
+from liver_completion_ros.preparation.stages import simulated_samples
 from liver_completion_ros.preparation.workspace import Arrays, Workspace
 from liver_completion_ros.reports.tables import Table
 from liver_completion_ros.simulation.body import Body
@@ -42,9 +43,9 @@ _SAY_EVERY_S = 120.0
 def run(study: Study, work: Workspace) -> Findings:
     size, bundle = study.size, study.bundle
     body = Body(bundle.field, bundle.anatomy.anterior, size.elements)
-    recipe = replace(PRESETS["paper"], views_each=size.views_each, network=next(iter(size.designs.values())).network)
-    samples = work.gathered("simulating", size.deformations, simulate_samples, body, recipe, study.seed)
-    del samples["displacements"]
+    network = next(iter(size.designs.values())).network
+    recipe = replace(PRESETS["paper"], deformations=size.deformations, views_each=size.views_each, network=network)
+    samples = simulated_samples(work, body, recipe, study.seed)
 
     trainings = {
         f"{name} {rotations}": partial(_train, study, name, rotations, samples, work.folder)

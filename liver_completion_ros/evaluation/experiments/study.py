@@ -6,39 +6,31 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.stats import ranksums
 
-from liver_completion_ros.completion.settings import NetworkSettings, TrainingSettings
+from liver_completion_ros.completion.settings import DESIGNS, Design, NetworkSettings
 from liver_completion_ros.evaluation.trials import Row, Truth
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.reports.tables import Table
-
-
-class Design(NamedTuple):
-    """OccNet and VN-OccNet are each built and trained to it."""
-
-    network: NetworkSettings
-    training: TrainingSettings
 
 
 @dataclass(frozen=True)
 class Size:
     designs: dict[str, Design]  # by what follows the networks' names; all take the same number of points
     elements: int = 400
-    deformations: int = 640  # to train on
-    views_each: int = 32
-    completions: int = 30  # test deformations, each seen from all five viewpoints
+    deformations: int = 288  # to train on
+    views_each: int = 24
+    completions: int = 20  # test deformations, each seen from all five viewpoints
     registrations: int = 100  # test deformations, each seen from one viewpoint
     draws: int = 4  # of points, for each of a phantom's viewpoints
     variants: int | None = None  # of the ablation; all by default
-    calibrations: int = 96  # held-out scans, and as many negatives, that calibrate each variant of the ablation
-    ablations: int = 60  # cases in each of its three main rows
-    side_rows: int = 30  # cases in each of its other rows: measured scans, and what is not this liver
+    calibrations: int = 36  # held-out scans, and as many negatives, that calibrate each variant of the ablation
+    ablations: int = 30  # cases in each of its three main rows
+    side_rows: int = 12  # cases in each of its other rows: measured scans, and what is not this liver
 
 
-_CPU, _PAPER, _SMOKE = (Design(PRESETS[name].network, PRESETS[name].training) for name in ("cpu", "paper", "smoke"))
+_CPU, _PAPER, _SMOKE = (DESIGNS[name] for name in ("cpu", "paper", "smoke"))
 _NARROWED = Design(
     NetworkSettings(
-        points=96, neighbours=7, edge_width=16, encoder_width=24, encoder_blocks=2, latent=32, decoder_width=96
+        points=64, neighbours=7, edge_width=16, encoder_width=24, encoder_blocks=2, latent=32, decoder_width=96
     ),
     replace(_CPU.training, batch=16, queries=256, position_weight=0.0),
 )
