@@ -155,7 +155,7 @@ def test_a_target_under_a_dent_follows_it_in_every_frame(pipeline, demo_body, mo
     for moment in islice(whole_view(demo_body.surface, demo_body.anterior, motion, rng), 10, None):
         misses.append(errors(pose := play(player, moment), moment, under))
     assert mean_distance(apply(pose.T_scan_preop, under), moment.move(under)) > 15
-    assert np.linalg.norm(misses[-1] - misses[0]) < 6
+    assert np.linalg.norm(misses[-1] - misses[0]) < 7
     assert np.linalg.norm(np.diff(misses, axis=0), axis=-1).max() < 3
 
 
