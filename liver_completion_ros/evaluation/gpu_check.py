@@ -70,7 +70,7 @@ def time_stages(bundle: Bundle, samples: Samples, device: torch.device) -> Itera
     for name in dict.fromkeys(["cpu", device.type]):
         completer, scan = Completer(bundle, name), samples["views"][0].astype(float)
         encoding = completer.encode(patch := scan[: completer.network.settings.points])
-        stages = {  # Each ends by reading its result back, so it has finished.
+        stages: dict[str, Callable[[], object]] = {  # Each ends by reading its result back, so it has finished.
             "encoding": partial(completer.encode, patch),
             "surface for a search": partial(completer.surface, encoding, COARSE),
             "mesh": partial(completer.surface, encoding, FINE),

@@ -175,4 +175,5 @@ class CompletionNode(LiverNode):
 def _complete(pipeline: Pipeline, seen: Survey | Frame, with_mesh: bool) -> _Proposal:
     completion = pipeline.complete(liver := pipeline.likeliest_liver(seen.segments), with_mesh)
     mesh = pipeline.registrar.fit_completion(completion, liver).mesh if with_mesh else None
-    return _Proposal(liver, completion, mesh and markers.completion_marker(mesh), with_mesh and mesh is None)
+    marker = markers.completion_marker(mesh) if mesh else None
+    return _Proposal(liver, completion, marker, with_mesh and mesh is None)
