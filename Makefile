@@ -1,5 +1,6 @@
 BIN := .venv/bin
 # One stamp for each ROS, so that the set-up notices when another is sourced.
+INSTALLED := .venv/installed-$(or $(ROS_DISTRO),wheels)
 READY := .venv/ready-$(or $(ROS_DISTRO),wheels)
 
 .PHONY: demo test test-oldest lint setup demo-bundle clean
@@ -20,14 +21,18 @@ test-oldest:
 	.venv-oldest/bin/pip install --quiet --constraint .oldest.txt --editable '.[test]' wheel
 	.venv-oldest/bin/python -m pytest
 
-lint: $(READY)
+lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy liver_completion_ros
 
 setup: $(READY)
 
-$(READY): scripts/setup.sh setup.py $(wildcard requirements/*.txt)
+$(READY): $(INSTALLED)
+	$(BIN)/python scripts/compile_kernels.py
+	@touch $@
+
+$(INSTALLED): scripts/setup.sh setup.py $(wildcard requirements/*.txt)
 	scripts/setup.sh
 	@touch $@
 

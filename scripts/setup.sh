@@ -109,6 +109,4 @@ fi
 importable small_gicp || install --only-binary :all: small_gicp ||
   echo "small_gicp has no wheel for this machine. Only \`benchmark --part tracking-peers\` uses it."
 
-step "Compiling the kernels"
-"$venv/bin/python" scripts/compile_kernels.py
 step "Ready: .venv/bin/liver-completion"

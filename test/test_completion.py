@@ -21,6 +21,7 @@ from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.registration.registrar import Registrar
 from liver_completion_ros.simulation.cases import patch_case
 from liver_completion_ros.simulation.deformations import PAPER_LOADS, deform
+from liver_completion_ros.simulation.motions import press
 
 
 @pytest.fixture(scope="module")
@@ -104,6 +105,14 @@ def test_the_mesh_is_the_whole_deformed_liver_and_lies_on_the_scan(pipeline, dem
         overlaps.append(shared_ml / (mesh.volume_ml + demo_body.surface.volume_ml - shared_ml))
         assert np.median(Scene(mesh).distance(case.points)) < 1.0  # The noise alone leaves 0.67.
     assert np.median(overlaps) > 0.8
+
+
+def test_the_mesh_follows_a_dent(pipeline, demo_body):
+    rng, liver = np.random.default_rng(0), demo_body.surface
+    motion = press(demo_body, lambda points: points, rng)
+    dented = liver.with_vertices(motion.shape(9)(liver.vertices))
+    scan = dented.sample(3000, rng, among=liver.area_vectors @ demo_body.anterior > 0)[0]
+    assert Scene(pipeline.mesh(scan)).distance(motion.shape(9)(motion.grip[None]))[0] < 6  # of 25 mm
 
 
 def test_no_mesh_is_given_for_what_no_liver_can_be_laid_on(pipeline):

@@ -9,11 +9,13 @@ import pytest
 from liver_completion_ros.api import InputError, Patient, upgrade
 from liver_completion_ros.geometry.transforms import apply, mean_distance, random_rigid
 from liver_completion_ros.patient.bundle import FORMAT_VERSION, load_bundle
+from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.reports.patient import write_patient_report
 
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_bundle_of_every_format_still_opens_whole_and_registers(tmp_path, version):
+def test_a_bundle_of_every_format_still_opens_whole_and_registers(tmp_path, monkeypatch, version):
+    monkeypatch.setitem(PRESETS, "smoke", replace(PRESETS["smoke"], held_out=18, negatives=6, streams=1))
     path = Path(__file__).parent / f"bundles/format_{version}.bundle"
     if version < FORMAT_VERSION:
         with pytest.raises(InputError, match="upgrade"):

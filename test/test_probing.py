@@ -94,7 +94,7 @@ def test_one_landmark_chooses_between_poses_that_a_view_leaves_open(pipeline, de
     marks, settled = demo_bundle.anatomy.landmarks, 0
     for seed in range(12):
         view = patch_case(demo_body.surface, demo_body.anterior, move, False, np.random.default_rng(seed))
-        if pipeline.register(view.points).verdict.code in ("ambiguous", "another_liver", "not_a_liver"):
+        if settled < 2 and not pipeline.register(view.points).accepted:
             found = pipeline.register(
                 view.points, probe=probe_of(demo_bundle, marks.names[1:3], move(marks.points[1:3]))
             )

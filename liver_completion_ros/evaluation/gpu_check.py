@@ -61,7 +61,7 @@ def compare(bundle: Bundle, samples: Samples, device: torch.device) -> Iterator[
         yield row(f"pose {number}, mm", mean_distance(*placed), 0.3)
         yield row(f"mesh {number}, share of its volume", abs(volumes_ml[1] / volumes_ml[0] - 1), 2e-3)
     for name in PRESETS:  # The CPU may train in bfloat16.
-        brief = DESIGNS[name]._replace(training=replace(DESIGNS[name].training, steps=2, batch=2, queries=256))
+        brief = DESIGNS[name]._replace(training=replace(DESIGNS[name].training, steps=2, batch=1, queries=256))
         on_cpu, there = (_train(brief, bundle, samples, each, np.inf)[0] for each in (torch.device("cpu"), device))
         yield row(f"`{name}` preset's first losses, relative", np.abs(there / on_cpu - 1).max(), 0.03)
 

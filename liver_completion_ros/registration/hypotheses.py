@@ -16,7 +16,6 @@ from liver_completion_ros.geometry.transforms import apply, invert, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.dents import Dent, pressed
 from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothesis
-from liver_completion_ros.registration.gauss_newton import Anchor
 from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.probing import landmark_support
@@ -125,14 +124,3 @@ class Hypotheses:
         poses, coefficients = np.array([f.T_preop_scan for f in fits]), np.array([f.coefficients for f in fits], "f4")
         moves = np.tensordot(coefficients, self._prior.probe_modes[..., : coefficients.shape[1]], (1, 2))
         return (self._prior.probes + moves - poses[:, None, :3, 3]) @ poses[:, :3, :3]
-
-
-def network_anchor(fit: Fit, seed: np.ndarray | None, prior: Prior, settings: Settings) -> Anchor | None:
-    """The network knows from a scan's border what its shape leaves open. If it disagrees, it counts less."""
-    if seed is None or fit.is_mirrored:
-        return None
-    own = fit.as_estimate(prior)
-    surprise = own.step_to(replace(own, T_scan_preop=invert(seed)))[:6]
-    covariance = np.diag(np.repeat(settings.shape.network_error, 3) ** 2)
-    chi2 = surprise @ np.linalg.solve(2 * own.covariance[:6, :6] + covariance, surprise)  # under 12 at 94%
-    return Anchor(seed, np.linalg.inv(covariance) / max(chi2 / 12, 1) ** 2)

@@ -19,7 +19,7 @@ from liver_completion_ros.registration.dents import Dent, find_dent
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.estimator import BROAD, FINE, Estimator, Fit, Hypothesis
 from liver_completion_ros.registration.gauss_newton import Anchor
-from liver_completion_ros.registration.hypotheses import Hypotheses, Kinds, network_anchor
+from liver_completion_ros.registration.hypotheses import Hypotheses, Kinds
 from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
 from liver_completion_ros.registration.prior import Prior
@@ -114,12 +114,18 @@ class Registrar:
         """Moved onto the measured points. It has no mesh if that still disagrees with them."""
         if len(completion.points) == 0:
             return replace(completion, mesh=None)
+        measured = condense(measured, self.settings.levels.fine.points)
         if self.bundle.settings["network"]["matcher_width"]:  # The published network gives no positions to start from.
             with one_blas_thread(), suppress(np.linalg.LinAlgError):
-                completion = fit_completion(
-                    completion, measured, self.bundle.field, self.prior, self.model, self.settings
-                )
+                completion = fit_completion(completion, measured, self.bundle.field, self._fit_in_place)
         return completion if completion.mesh and agrees(completion.mesh, measured) else replace(completion, mesh=None)
+
+    def _fit_in_place(self, points: np.ndarray) -> Estimate:
+        """To points that the network has put near the pre-operative surface."""
+        seen, settings, start = Observations(points), self.settings, np.eye(4)
+        estimator = Estimator(self.model, settings, seen, settings.levels.middle)
+        dent = self._dent(seen, rough := estimator.fit(Hypothesis(settings.explanations.liver, start)))
+        return self._mean([self._fine(seen.less(dent)).fit(rough, self._anchor(rough, start))], dent)
 
     def go_icp(self, points: np.ndarray, completion: Completion | None, seed: np.ndarray | None) -> GoIcpResult | None:
         method, search, budget = self.options.method, self.settings.search, None
@@ -182,7 +188,7 @@ class Registrar:
         dent = self._dent(subsamples[0], rough[0])
         estimators = [self._fine(each.less(dent)) for each in subsamples]
         kinds = self.hypotheses.kinds(self.hypotheses.refit(estimators[0], rough))
-        best, anchor = kinds.near[0], network_anchor(kinds.near[0], seed, self.prior, self.settings)
+        best, anchor = kinds.near[0], self._anchor(kinds.near[0], seed)
         afresh = Hypothesis(best.explanation, best.T_preop_scan, best.coefficients[: len(rough[0].coefficients)])
         starts = [(each, afresh if number else best) for number, each in enumerate(estimators)]
         fits = in_parallel(lambda pair: self._unfolded(*pair, anchor), starts)
@@ -238,6 +244,16 @@ class Registrar:
     def bounds_mm(self, estimate: Estimate, targets: np.ndarray) -> tuple[float, float]:
         """The mean over the liver, and the widest of any target."""
         return estimate.error_bound_mm(self.prior.probes).mean(), estimate.error_bound_mm(targets).max(initial=0)
+
+    def _anchor(self, fit: Fit, seed: np.ndarray | None) -> Anchor | None:
+        """The network knows from a scan's border what its shape leaves open. If it disagrees, it counts less."""
+        if seed is None or fit.is_mirrored:
+            return None
+        own = fit.as_estimate(self.prior)
+        surprise = own.step_to(replace(own, T_scan_preop=invert(seed)))[:6]
+        covariance = np.diag(np.repeat(self.settings.shape.network_error, 3) ** 2)
+        chi2 = surprise @ np.linalg.solve(2 * own.covariance[:6, :6] + covariance, surprise)  # under 12 at 94%
+        return Anchor(seed, np.linalg.inv(covariance) / max(chi2 / 12, 1) ** 2)
 
     def _unfolded(self, estimator: Estimator, start: Hypothesis, anchor: Anchor | None) -> Fit:
         for softness in 1, 1 / 2, 1 / 4, 1 / 8:
