@@ -1,22 +1,24 @@
 import json
 import struct
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
 import open3d as o3d
 import pytest
 from patient_files import TURN, ellipsoid, write_mesh
-from scipy.spatial import cKDTree
+from scipy.spatial import KDTree
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.io.landmarks import read_landmarks
+from liver_completion_ros.io.meshes import NO_FACES
 from liver_completion_ros.io.scans import open_scan
 
 POINTS = np.array([[-65.5, 20.25, -1382.75], [17.0, -8.5, 3.0]])
 UNNAMED, NAMED = ("landmark 1", "landmark 2"), ("Tumör 1", "b")
-NO_FACES = np.empty((0, 3), int)
 FCSV = (
     "# Markups fiducial file version = 4.10\n# CoordinateSystem = {}\n"
     "# columns = id,x,y,z,ow,ox,oy,oz,vis,sel,lock,label,desc,associatedNodeID\n"
@@ -105,6 +107,12 @@ def test_an_ambiguous_or_broken_table_names_its_cause(tmp_path, text, cause):
         read_landmarks(tmp_path / "a.csv")
 
 
+def test_utf_16_that_is_cut_within_a_letter_is_bad_input(tmp_path):
+    (tmp_path / "a.csv").write_bytes("1,2,3\n4,5,6\n".encode("utf-16")[:-3])
+    with pytest.raises(InputError, match="truncated"):
+        read_landmarks(tmp_path / "a.csv")
+
+
 @pytest.mark.parametrize(("space", "unit", "scale"), [("LPS", "mm", 1), ("RAS", ["um", "UCUM", "micron"], 1000 * TURN)])
 def test_slicer_markups(tmp_path, space, unit, scale):
     points = [{"label": name, "position": point} for name, point in zip(NAMED, (POINTS * scale).tolist(), strict=True)]
@@ -162,6 +170,21 @@ def test_a_cloud_gives_its_valid_points_in_mm(tmp_path, capfd, suffix, options, 
     assert scan.scale.tolist() == [mm_per_unit] * 3
     assert bool(scan.notes) == (mm_per_unit == 1000 and units is None)
     assert capfd.readouterr() == ("", "")
+
+
+def test_plain_clouds_and_point_lists_are_read_with_no_heavy_library(tmp_path):
+    forms = [form for form in CLOUD_FORMS if "compressed" not in form[1]]
+    scans = [str(write_cloud(tmp_path / f"{k}{suffix}", CLOUD, options)) for k, (suffix, options) in enumerate(forms)]
+    (tmp_path / "a.csv").write_text("Tumör,1,2,3\n", "utf-8-sig")
+    (tmp_path / "a.json").write_text(json.dumps({"markups": [{"controlPoints": [{"position": [1, 2, 3]}]}]}))
+    script = (
+        "import sys; from liver_completion_ros.io import landmarks, scans;"
+        f"[*map(scans.open_scan, {scans}), *map(landmarks.read_landmarks, sys.argv[1:])]; print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", script, tmp_path / "a.csv", tmp_path / "a.json"]
+    loaded = set(subprocess.check_output(command, text=True).split())
+    heavy = {"ftfy", "matplotlib", "open3d", "pandas", "PIL", "pydantic", "trimesh", "vtkmodules"}
+    assert "pyvista_miniply" in loaded and not heavy & loaded
 
 
 @pytest.mark.parametrize(("suffix", "options"), [form for form in CLOUD_FORMS if form[0] in (".ply", ".pcd")])
@@ -245,7 +268,7 @@ def test_a_mesh_is_covered_evenly_however_it_is_meshed_or_posed(tmp_path):
     assert counts == pytest.approx(np.full((5, 4), 400), rel=0.05)
     T = random_rigid(np.random.default_rng(0))
     posed = open_scan(write_mesh(tmp_path / "b.ply", sheet.transformed(T))).points
-    assert cKDTree(posed).query(apply(T, points))[0].max() < 1e-3
+    assert KDTree(posed).query(apply(T, points))[0].max() < 1e-3
 
 
 def test_a_scan_marked_as_ras_comes_in_lps(tmp_path):

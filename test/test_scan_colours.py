@@ -17,19 +17,25 @@ COLOURS = np.random.default_rng(0).integers(1, 256, (200, 3)).astype(np.uint8)
 POINTS = COLOURS.astype(float)  # so that each point says what its colour must be
 
 
-def write_cloud(path, points, colours, as_text=False):
+def write_cloud(path, points, colours, **options):
     cloud = o3d.geometry.PointCloud(o3d.utility.Vector3dVector(points))
     if colours is not None:
         cloud.colors = o3d.utility.Vector3dVector(colours / 255)
-    assert o3d.io.write_point_cloud(str(path), cloud, write_ascii=as_text)
+    assert o3d.io.write_point_cloud(str(path), cloud, **options)
     return path
 
 
-@pytest.mark.parametrize("as_text", [False, True])
-@pytest.mark.parametrize("suffix", ["ply", "pcd", "xyzrgb", "pts"])
-def test_colours_stay_with_the_valid_points(tmp_path, suffix, as_text):
+@pytest.mark.parametrize(
+    ("suffix", "options"),
+    [
+        *((suffix, {}) for suffix in ("ply", "pcd", "xyzrgb", "pts")),
+        *((suffix, {"write_ascii": True}) for suffix in ("ply", "pcd")),
+        ("pcd", {"compressed": True}),
+    ],
+)
+def test_colours_stay_with_the_valid_points(tmp_path, suffix, options):
     points = np.vstack([np.zeros((5, 3)), POINTS[5:]])
-    scan = open_scan(write_cloud(tmp_path / f"a.{suffix}", points, COLOURS, as_text))
+    scan = open_scan(write_cloud(tmp_path / f"a.{suffix}", points, COLOURS, **options))
     assert scan.colours.dtype == np.uint8 and np.array_equal(scan.colours, COLOURS[5:])
     assert np.array_equal(scan.points, POINTS[5:])
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-import ftfy
 import numpy as np
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.files import first_bytes
+from liver_completion_ros.files import first_bytes, reading
 from liver_completion_ros.io.declarations import Declarations, heading_words, is_unit
 from liver_completion_ros.io.limits import check_limit, check_occurrences
 
@@ -45,10 +44,17 @@ def read_text(path: Path) -> str:
     check_limit(path, path.stat().st_size, "bytes")
     for line_end in b"\n", b"\r":
         check_occurrences(path, line_end, "points", spare=_SAMPLE_ROWS)
-    text = ftfy.guess_bytes(path.read_bytes())[0].removeprefix("\N{BYTE ORDER MARK}")
+    data = path.read_bytes()
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        import ftfy  # which is slow to import
+
+        with reading(path, "text"):
+            text = ftfy.guess_bytes(data)[0]
     if "\0" in text:
         raise InputError(f"{path}: not a text file; save it as CSV or plain text")
-    return text
+    return text.removeprefix("\N{BYTE ORDER MARK}")
 
 
 def read_point_list(path: Path, of_landmarks: bool) -> PointList:

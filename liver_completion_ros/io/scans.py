@@ -1,5 +1,6 @@
 """Reading intra-operative scans from files."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.files import first_bytes, reading
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.io.colours import as_bytes, as_rgb
 from liver_completion_ros.io.limits import check_limit
 from liver_completion_ros.io.meshes import MESH_SUFFIXES, NO_FACES, MeshFile, read_mesh
 from liver_completion_ros.io.point_lists import read_point_list
@@ -40,7 +42,7 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     """
     given_mm_per_unit = float(no_scan(units).scale[2])
     surface, was_ras, _, declared_mm_per_unit, viewpoint, colours = _read(Path(path))
-    colours = _as_bytes(colours, len(surface.vertices))
+    colours = as_bytes(colours, len(surface.vertices))
     finite, zero = np.isfinite(surface.vertices).T, (surface.vertices == 0).T
     valid, at_origin = finite[0] & finite[1] & finite[2], zero[0] & zero[1] & zero[2]  # far quicker than `all`
     if at_origin.sum() > 1:  # Many depth cameras write a pixel with no return as zeros.
@@ -68,18 +70,6 @@ def open_scan(path: Path | str, units: str | None = None) -> Scan:
     return Scan(points, scale, None if viewpoint is None else scale * viewpoint, notes, colours)
 
 
-def _as_bytes(colours: np.ndarray | None, count: int) -> np.ndarray | None:
-    """Files hold colours from 0 to 1, to 255 or to 65,535. One colour throughout is a writer's default."""
-    if colours is None or colours.ndim != 2 or len(colours) != count or colours.shape[1] < 3:
-        return None
-    colours = colours[:, :3]
-    if colours.dtype != np.uint8:
-        colours = np.nan_to_num(colours.astype(np.float32), posinf=0).clip(0, 65_535)
-        brightest = colours.max(initial=0)
-        colours = (colours * (255 if brightest <= 1 else 1 if brightest <= 255 else 1 / 257)).round().astype(np.uint8)
-    return colours if (colours != colours[:1]).any() else None
-
-
 def _read(path: Path) -> MeshFile:
     suffix, start = path.suffix.lower(), first_bytes(path)
     if suffix in MESH_SUFFIXES:
@@ -95,34 +85,45 @@ def _read(path: Path) -> MeshFile:
 
 
 def _read_pcd(path: Path, start: bytes) -> MeshFile:
-    rows = start[: start.find(b"\nDATA") + 30].splitlines()
-    header = {words[0]: words[1:] for words in map(bytes.split, rows) if words}
     with reading(path, "PCD with the fields x, y and z"):
-        count, viewpoint = int(header[b"POINTS"][0]), np.array(header.get(b"VIEWPOINT", [0])[:3], float)
+        text = start[: next(re.finditer(rb"\nDATA.*\n?", start)).end()]
+        header = {words[0]: words[1:] for words in map(str.split, text.decode("latin-1").split("\n")) if words}
+        count, viewpoint = int(header["POINTS"][0]), np.array(header.get("VIEWPOINT", [0])[:3], float)
         check_limit(path, count, "points")
         check_limit(path, path.stat().st_size, "bytes")
-        names = header[b"FIELDS"]
-        fields = [b"x", b"y", b"z", *[name for name in (b"rgb", b"rgba") if name in names][:1]]
-        if header[b"DATA"] == [b"ascii"]:  # pypcd4 would refuse tabs, trailing spaces and older headers.
-            widths = np.array(header.get(b"COUNT", [1] * len(names)), int)
-            columns = [int(widths[: names.index(name)].sum()) for name in fields]
-            first = 1 + next(at for at, row in enumerate(rows) if row.startswith(b"DATA"))
-            table = np.loadtxt(path, skiprows=first, usecols=columns, max_rows=count, ndmin=2, encoding="latin-1")
-            points, packed = table[:, :3], table[:, 3:].ravel()
-            # Text has a colour's four bytes as a whole number, or as the float with the same bits.
-            packed = packed.astype("<u4" if np.all((packed >= 0) & (packed < 2**32) & (packed % 1 == 0)) else "<f4")
-        else:
-            from pypcd4 import PointCloud
-
-            cloud = PointCloud.from_path(path)
-            points = cloud.numpy(("x", "y", "z")).astype(float)
-            packed = cloud.pc_data[fields[3].decode()].flatten() if fields[3:] else np.empty(0, "<u4")
-        colours = packed.view(np.uint8).reshape(-1, 4)[:, 2::-1] if packed.itemsize == 4 else None
+        x, y, z, *packed = _pcd_columns(path, text, header, count)
+        points = np.stack([x, y, z], axis=-1, dtype=float)
+        colours = as_rgb(packed[0].view("<u4")) if packed and packed[0].itemsize == 4 else None
     if len(points) < count:
         raise InputError(f"{path}: truncated: it has fewer points than its header promises")
     # Writers that know of no camera put it at the origin.
     camera = viewpoint if viewpoint.any() else None
-    return MeshFile(Surface(points.reshape(-1, 3), NO_FACES), viewpoint=camera, colours=colours)
+    return MeshFile(Surface(points, NO_FACES), viewpoint=camera, colours=colours)
+
+
+def _pcd_columns(path: Path, text: bytes, header: dict[str, list[str]], count: int) -> list[np.ndarray]:
+    """x, y, z and any packed colours. pypcd4 is slow to import, and refuses text with tabs or an older header."""
+    names = header["FIELDS"]
+    wanted = ["x", "y", "z", *[name for name in ("rgb", "rgba") if name in names][:1]]
+    fields, widths = list(map(names.index, wanted)), np.array(header.get("COUNT", [1] * len(names)), int)
+    if header["DATA"] == ["ascii"]:
+        columns = [int(widths[:field].sum()) for field in fields]
+        table = np.loadtxt(
+            path, skiprows=text.count(b"\n"), usecols=columns, max_rows=count, ndmin=2, encoding="latin-1"
+        )
+        # Text has a colour's four bytes as a whole number, or as the float with the same bits.
+        packed = table.T[3:]
+        is_whole = np.all((packed >= 0) & (packed < 2**32) & (packed % 1 == 0))
+        return [*table.T[:3], *packed.astype("<u4" if is_whole else "<f4")]
+    if header["DATA"] == ["binary"]:
+        types = zip(header["TYPE"], header["SIZE"], widths, strict=True)
+        row = np.dtype([("", f"<{kind.lower()}{size}", (width,)) for kind, size, width in types])
+        rows = np.fromfile(path, row, min(count, path.stat().st_size // row.itemsize), offset=len(text))
+        return [rows[f"f{field}"][:, 0] for field in fields]
+    from pypcd4 import PointCloud
+
+    rows = PointCloud.from_path(path).pc_data
+    return [rows[name] for name in wanted]
 
 
 def _width(points: np.ndarray) -> float:

@@ -49,12 +49,6 @@ def read_colours(cloud: Any) -> np.ndarray | None:
     return packed.view(packed.dtype.byteorder + "u4") if packed is not None and packed.itemsize == 4 else None
 
 
-def as_rgb(packed: np.ndarray) -> np.ndarray | None:
-    """(n, 3) bytes. One colour throughout is a driver's default."""
-    colours = (packed[:, None] >> np.array([16, 8, 0], np.uint32)).astype(np.uint8)
-    return colours if (colours != colours[:1]).any() else None
-
-
 def field_names(cloud: Any) -> list[str]:
     return [field.name for field in cloud.fields]
 

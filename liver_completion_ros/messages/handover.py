@@ -10,18 +10,11 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.io.colours import as_rgb
 from liver_completion_ros.live.frames import Frame
 from liver_completion_ros.live.surface_map import Survey
 from liver_completion_ros.messages.cdr import MM_PER_M, Header
-from liver_completion_ros.messages.clouds import (
-    XYZ,
-    as_rgb,
-    cloud_bytes,
-    field_names,
-    read_colours,
-    read_field,
-    read_xyz,
-)
+from liver_completion_ros.messages.clouds import XYZ, cloud_bytes, field_names, read_colours, read_field, read_xyz
 
 _VIEWPOINT = ("vp_x", "vp_y", "vp_z")  # PCL's names
 _TURN = ("vp_rx", "vp_ry", "vp_rz")  # the camera's, as a rotation vector

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from liver_completion_ros.errors import InputError, NotYet
+from liver_completion_ros.io.colours import as_rgb
 from liver_completion_ros.live.frames import Crop, Frame, crop_frame
 from liver_completion_ros.live.settings import CropSettings
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
-from liver_completion_ros.messages.clouds import as_rgb, read_colours, read_xyz
+from liver_completion_ros.messages.clouds import read_colours, read_xyz
 from liver_completion_ros.messages.images import depth_to_xyz, read_depth, read_mask
 from liver_completion_ros.messages.transform_tree import TransformTree
 
