@@ -17,7 +17,8 @@ from launch import LaunchDescription
 PACKAGE = "liver_completion_ros"
 CONFIG = Path(get_package_share_directory(PACKAGE)) / "config"
 EXIT_BAD_INPUT = 2
-POINTERS = "liver/probe", "liver/add_target", "liver/clicked_point"
+# As in messages/pointers.py. `ros2 launch` runs in ROS's own Python, which need not be able to import this package.
+POINTERS = "liver/add_target", "liver/clicked_point", "liver/probe"
 READ_AHEAD = 20  # messages. The player's default of 1,000 is 5 to 10 GB of clouds.
 
 # Arguments that set the parameter of the same name. One that is left empty leaves it to the params file.

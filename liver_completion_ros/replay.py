@@ -20,7 +20,7 @@ from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.messages import markers
 from liver_completion_ros.messages.bags import CLOUD_TYPE, BagWriter
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
-from liver_completion_ros.messages.pointers import Pointers
+from liver_completion_ros.messages.pointers import POINTER_TOPICS, Pointers
 from liver_completion_ros.messages.poses import LIVER_FRAME, pose_bytes, targets_bytes, tf_bytes
 from liver_completion_ros.messages.recording import Feed, Recording
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
@@ -93,12 +93,8 @@ def replay_bag(
 
 def _pointer_feeds(recording: Recording, player: Player, settings: LiveSettings) -> list[Feed]:
     pointers = Pointers(player.follower, recording.joiner.tree, LIVER_FRAME)
-    takers: dict[str, Callable[[Any], None]] = {
-        "add_target": pointers.target,
-        "clicked_point": pointers.click,
-        "probe": partial(pointers.probe, settings=settings.probe),  # last, for a point may be named after a new target
-    }
-    return [feed for name, take in takers.items() if (feed := recording.feed(f"liver/{name}", take))]
+    take = partial(pointers.take, settings=settings.probe)
+    return [feed for name, kind in POINTER_TOPICS.items() if (feed := recording.feed(name, kind, partial(take, name)))]
 
 
 def _records(

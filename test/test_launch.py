@@ -41,6 +41,7 @@ from launch import LaunchDescription
 from liver_completion_ros.errors import NotYet
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance, random_rigid
 from liver_completion_ros.messages import cdr
+from liver_completion_ros.messages.pointers import POINTER_TOPICS
 from liver_completion_ros.messages.transform_tree import TransformTree
 from liver_completion_ros.patient.bundle import demo_bundle_path, load_bundle
 from liver_completion_ros.simulation.scenes import SyntheticScene
@@ -307,7 +308,7 @@ class TestRunning(unittest.TestCase):
         arguments = f"bag:={folder}", "namespace:=b", "points:=cam/points", "fixed_frame:=base", "nodes:=registration"
         self.launch(folder, *arguments, PATH=f"{folder}:{os.environ['PATH']}")
         asked = wait_for(lambda: (folder / "asked").exists() and (folder / "asked").read_text())
-        pointers = "/b/liver/probe /b/liver/add_target /b/liver/clicked_point"
+        pointers = " ".join(f"/b/{topic}" for topic in POINTER_TOPICS)
         topics = f"--topics /b/cam/points /b/mask {pointers} /tf_static /tf --remap /tf:=/b/liver/recorded_tf"
         assert asked == f"bag play {folder} --loop --clock --read-ahead-queue-size 20 {topics}\n"
         wait_for(lambda: self.rig.node.count_subscribers("/b/liver/recorded_tf"))

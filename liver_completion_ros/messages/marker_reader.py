@@ -8,8 +8,8 @@ import numpy as np
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.messages.cdr import MM_PER_M, NS_PER_S
+from liver_completion_ros.messages.markers import ADD, TRIANGLE_LIST
 
-_ADD, _TRIANGLE_LIST = 0, 11
 _LITTLE_ENDIAN = b"\x00\x01"
 
 
@@ -38,7 +38,7 @@ def read_surfaces(data: bytes) -> dict[str, Drawn]:
         for _ in "text", "mesh_resource", "mesh_file.filename", "mesh_file.data":
             reader.sequence("B")
         reader.numbers("B", 1)  # mesh_use_embedded_materials
-        if (kind, action) == (_TRIANGLE_LIST, _ADD):
+        if (kind, action) == (TRIANGLE_LIST, ADD):
             drawn[namespace] = Drawn(Surface.of_corners(corners_m * MM_PER_M), float(seconds + nanoseconds / NS_PER_S))
     return drawn
 

@@ -13,8 +13,8 @@ from liver_completion_ros.messages.cdr import MM_PER_M, NS_PER_S, Header, Writer
 from liver_completion_ros.messages.poses import write_pose
 from liver_completion_ros.patient.anatomy import Anatomy
 
-_TEXT, _TRIANGLE_LIST = 9, 11
-_ADD, _DELETE, _DELETE_ALL = 0, 2, 3
+_TEXT, TRIANGLE_LIST = 9, 11
+ADD, _DELETE, DELETE_ALL = 0, 2, 3
 _TEXT_HEIGHT_M = 0.012
 
 # A triangle is 72 bytes on the wire, and Fast DDS by default has 512 kB of shared memory for all that a node sends.
@@ -35,11 +35,11 @@ class Marker:
     corners_mm: np.ndarray = field(default_factory=lambda: np.empty((0, 3)))  # three for each triangle
     text: str = ""
     position_mm: np.ndarray = field(default_factory=lambda: np.zeros(3))
-    action: int = _ADD
+    action: int = ADD
 
 
 NO_COMPLETION = Marker("completion", action=_DELETE)
-NO_ANATOMY = (Marker("", action=_DELETE_ALL),)
+NO_ANATOMY = (Marker("", action=DELETE_ALL),)
 
 
 def completion_marker(mesh: Surface) -> Marker:
@@ -81,7 +81,7 @@ def _surface_marker(namespace: str, surface: Surface, colour: Colour) -> Marker:
 def _write_marker(writer: Writer, header: Header, marker: Marker, lifetime_s: float) -> None:
     writer.header(header)
     writer.string(marker.namespace)
-    writer.numbers("i", 0, _TEXT if marker.text else _TRIANGLE_LIST, marker.action)  # id, type, action
+    writer.numbers("i", 0, _TEXT if marker.text else TRIANGLE_LIST, marker.action)  # id, type, action
     write_pose(writer, rigid(np.eye(3), marker.position_mm))
     writer.numbers("d", *[_TEXT_HEIGHT_M if marker.text else 1.0] * 3)  # scale
     writer.numbers("f", *marker.colour)

@@ -9,11 +9,15 @@ from liver_completion_ros.geometry.transforms import apply
 from liver_completion_ros.live.follower import Follower
 from liver_completion_ros.live.settings import ProbeSettings
 from liver_completion_ros.messages.cdr import MM_PER_M, Header
+from liver_completion_ros.messages.markers import ADD, DELETE_ALL
 from liver_completion_ros.messages.poses import read_transform
 from liver_completion_ros.messages.transform_tree import TransformTree
 from liver_completion_ros.patient.probe import named_probe
 
-_ADD, _DELETE_ALL = 0, 3
+_MARKER, _POINT = "visualization_msgs/msg/Marker", "geometry_msgs/msg/PointStamped"
+_ADD_TARGET, _CLICKED, _PROBE = "liver/add_target", "liver/clicked_point", "liver/probe"
+# Each topic's type. Probe points come last, for one may be named after a new target.
+POINTER_TOPICS = {_ADD_TARGET: _MARKER, _CLICKED: _POINT, _PROBE: _MARKER}
 
 
 class Pointers:
@@ -22,10 +26,19 @@ class Pointers:
     def __init__(self, follower: Follower, tree: TransformTree, liver_frame: str) -> None:
         self._follower, self._tree, self._liver_frame = follower, tree, liver_frame
 
-    def probe(self, marker: Any, settings: ProbeSettings) -> None:
+    def take(self, topic: str, message: Any, settings: ProbeSettings) -> None:
+        """A message of one of the `POINTER_TOPICS`."""
+        if topic == _PROBE:
+            self._probe(message, settings)
+        elif topic == _ADD_TARGET:
+            self._target(message)
+        else:
+            self._click(message)
+
+    def _probe(self, marker: Any, settings: ProbeSettings) -> None:
         """Its `ns` is the name of its `points`, or of its position if it has none. DELETEALL clears every point."""
         follower, header = self._follower, Header.of(marker)
-        if marker.action == _DELETE_ALL:
+        if marker.action == DELETE_ALL:
             return follower.probe.clear()
         if header.frame_id == self._liver_frame:
             raise InputError(
@@ -36,7 +49,7 @@ class Pointers:
         probe = named_probe([marker.ns] * len(points), points, anatomy, follower.targets, settings.accuracy)
         return follower.add_probe(probe, header.stamp_ns)
 
-    def target(self, marker: Any) -> None:
+    def _target(self, marker: Any) -> None:
         """In the liver's frame it is a point of the CT. In any other it points at the tissue that is there now."""
         if len(points := _points_mm(marker)) > 1:
             raise InputError("a new target is one point")
@@ -45,7 +58,7 @@ class Pointers:
         else:
             self._follower.add_target(marker.ns, self._in_the_clouds_frame(header, points)[0], header.stamp_ns)
 
-    def click(self, clicked: Any) -> None:
+    def _click(self, clicked: Any) -> None:
         """RViz shows the deformed anatomy, even in the liver's frame."""
         header, point = Header.of(clicked), _mm([clicked.point])
         if header.frame_id == self._liver_frame and (pose := self._follower.pose()):
@@ -62,7 +75,7 @@ class Pointers:
 
 
 def _points_mm(marker: Any) -> np.ndarray:
-    if marker.action != _ADD:
+    if marker.action != ADD:
         raise InputError("a Marker's action must be ADD, or DELETEALL for probe points")
     position, turn = marker.pose.position, marker.pose.orientation
     if not len(marker.points):

@@ -14,7 +14,6 @@ from liver_completion_ros.messages.images import DEPTH_ENCODINGS
 from liver_completion_ros.messages.joiner import Capture, Exposure, Joiner
 
 INFO_TYPE = "sensor_msgs/msg/CameraInfo"
-MARKER_TYPE, POINT_TYPE = "visualization_msgs/msg/Marker", "geometry_msgs/msg/PointStamped"
 
 
 class Feed:
@@ -60,16 +59,15 @@ class Recording:
         if joiner.fixed_frame:
             self._follow_tf()
 
-    def feed(self, name: str, take: Callable[[Any], None]) -> Feed | None:
+    def feed(self, name: str, kind: str, take: Callable[[Any], None]) -> Feed | None:
         """Of the bag's topic of that name, in any namespace. Its messages may need tf."""
         topics = [topic for topic, (_, count) in self.bag.topics.items() if count and f"/{topic}".endswith(f"/{name}")]
         if len(topics) > 1:
             raise InputError(f"the bag has {' and '.join(topics)}: keep only the one that goes with these clouds")
         if not topics:
             return None
-        wanted = POINT_TYPE if name.endswith("point") else MARKER_TYPE
         self._follow_tf()
-        return Feed(self.bag, self.bag.topic_of([wanted], topics[0], ""), take)
+        return Feed(self.bag, self.bag.topic_of([kind], topics[0], ""), take)
 
     def _follow_tf(self) -> None:
         topics, self._tf_topics = self._tf_topics, []

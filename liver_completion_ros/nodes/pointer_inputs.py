@@ -12,12 +12,12 @@ from visualization_msgs.msg import Marker
 
 from liver_completion_ros.live.follower import Follower
 from liver_completion_ros.live.settings import ProbeSettings
-from liver_completion_ros.messages.pointers import Pointers
+from liver_completion_ros.messages.pointers import POINTER_TOPICS, Pointers
 from liver_completion_ros.messages.transform_tree import TransformTree
 from liver_completion_ros.nodes.base import LATCHED, LiverNode
 from liver_completion_ros.nodes.intake import Intake
 
-_TOPICS = "liver/probe", "liver/add_target", "liver/clicked_point"
+_TYPES = {kind.__name__: kind for kind in (Marker, PointStamped)}
 _QUEUED = 200
 
 
@@ -31,10 +31,9 @@ class PointerInputs:
         node, self._follower = self._node, follower
         self._tree, self._has_tf = TransformTree(), False
         self._intake = Intake[Callable[[], None], None](node, lambda take: take(), self._announce, newest_only=False)
-        pointers = Pointers(follower, self._tree, liver_frame)
-        takers = lambda marker: pointers.probe(marker, node.settings[ProbeSettings]), pointers.target, pointers.click
-        for kind, topic, take in zip((Marker, Marker, PointStamped), _TOPICS, takers, strict=True):
-            node.listen(kind, topic, partial(self._on_message, take), _QUEUED)
+        self._pointers = Pointers(follower, self._tree, liver_frame)
+        for topic, kind in POINTER_TOPICS.items():
+            node.listen(_TYPES[kind.rpartition("/")[2]], topic, partial(self._on_message, topic), _QUEUED)
         self._announced: tuple[str, ...] | None = None
         self._announce()
 
@@ -44,14 +43,14 @@ class PointerInputs:
     def beat(self) -> None:
         """A robot's /tf is a load on every frame, so it is read only once someone may send a point."""
         if not self._has_tf and any(
-            self._node.count_publishers(self._node.resolve_topic_name(each)) for each in _TOPICS
+            self._node.count_publishers(self._node.resolve_topic_name(each)) for each in POINTER_TOPICS
         ):
             self._intake.listen_to_tf(self._tree)
             self._has_tf = True
 
-    def _on_message(self, take: Callable[[Any], None], message: Any) -> None:
+    def _on_message(self, topic: str, message: Any) -> None:
         self.beat()
-        self._intake.add(partial(take, message))
+        self._intake.add(partial(self._pointers.take, topic, message, self._node.settings[ProbeSettings]))
 
     def _announce(self, _: None = None) -> None:
         if self._announced != (names := self._follower.targets.names):
