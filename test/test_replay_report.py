@@ -5,6 +5,7 @@ import html
 import json
 import re
 import tracemalloc
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -155,6 +156,13 @@ def test_neither_memory_nor_pictures_nor_the_file_grow_with_the_recording(demo_b
         costs.append([held, draw.call_count, len(page[: page.index("<details>")])])
         assert draw.call_count <= 65 and len(asked) < 0.4 * count + 40
     assert np.all(np.array(costs[1]) < 1.3 * np.array(costs[0]))
+
+
+def test_the_map_is_asked_for_once_a_second_however_fast_the_camera(demo_bundle):
+    report, asked = ReplayReport(demo_bundle, {}, ["tumour"]), []
+    for number in range(100):
+        report.add(replace(record(0, "s"), time_ns=number * 25_000_000), map_points=partial(asked.append, number))
+    assert asked == [0, 40, 80]
 
 
 @pytest.mark.parametrize("count", [1, 8, 9, 1000])

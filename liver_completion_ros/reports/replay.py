@@ -21,7 +21,7 @@ from liver_completion_ros.reports.pages import data_url, render
 
 _SLIDES, _FIRST_CHANGES, _LAST_CHANGES, _CAUSES, _TARGETS = 40, 16, 8, 32, 12
 _REASONS_IN_A_STATE = 3
-_MAP_EVERY = 4  # clouds
+_MAP_PERIOD_S = 1.0  # To pick the liver out of the map takes a segmentation and the network.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +70,12 @@ class _Cause:
 class ReplayReport:
     """Give it each cloud with `add`, then take its `html`. It draws nothing until then."""
 
-    def __init__(self, bundle: Bundle, settings: Mapping[str, Any], target_names: Sequence[str] | None = None) -> None:
-        """`target_names` go with the rows of each record's `targets`, and are the bundle's landmarks by default."""
+    def __init__(self, bundle: Bundle, settings: Mapping[str, Any], target_names: Sequence[str]) -> None:
+        """`target_names` go with the rows of each record's `targets`."""
         self._bundle, self._settings, self._centre = bundle, settings, bundle.anatomy.liver.centroid
-        self._names = bundle.anatomy.landmarks.names if target_names is None else target_names
+        self._names = target_names
         self._curves, self._map = Curves(min(len(self._names), _TARGETS) + 1), MapGrowth()
+        self._mapped_s = -np.inf
         self._slides = EvenSample[_Moment](_SLIDES)
         self._first_changes: list[_Change] = []
         self._last_changes: deque[_Change] = deque(maxlen=_LAST_CHANGES)
@@ -101,7 +102,8 @@ class ReplayReport:
         self._slides.offer(moment)
         self._note_change(_kind(record), moment)
         self._curves.add(time_s, state, self._targets(record), record.figures)
-        if number % _MAP_EVERY == 0:
+        if time_s - self._mapped_s >= _MAP_PERIOD_S:
+            self._mapped_s = time_s
             self._map.add(time_s, map_points())
 
         if has_pose:
