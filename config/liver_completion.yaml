@@ -2,7 +2,7 @@
 # docs/ros.md has the ranges. Numbers can also be changed while the nodes run, with `ros2 param set`.
 /**:
   ros__parameters:
-    # Both nodes
+    # Every node
     allow_unvalidated: false  # use a bundle that failed its own validation; never for a patient
     autostart: true  # false leaves the transitions to a lifecycle manager
 

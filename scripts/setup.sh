@@ -109,4 +109,4 @@ fi
 importable small_gicp || install --only-binary :all: small_gicp ||
   echo "small_gicp has no wheel for this machine. Only \`benchmark --part tracking-peers\` uses it."
 
-step "Ready: .venv/bin/liver-completion"
+step "Installed .venv/bin/liver-completion"

@@ -23,9 +23,8 @@ from geometry_msgs.msg import Point, PoseWithCovarianceStamped
 from igtl_screen import Screen, build_client, free_port
 from lifecycle_msgs.msg import Transition
 from lifecycle_msgs.srv import ChangeState
-from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.serialization import serialize_message
-from ros_helpers import Camera, call
+from ros_helpers import LATCHED, Camera, call
 from scipy.spatial import KDTree
 from sensor_msgs.msg import PointCloud2, PointField
 from std_msgs.msg import ColorRGBA, Header, String
@@ -37,8 +36,8 @@ from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.io.exports import write_registration
 from liver_completion_ros.messages.igtl import Encoder, Target, View
 from liver_completion_ros.nodes.igtl_mirror import Mirror
-from liver_completion_ros.nodes.igtl_node import IgtlSetup
 from liver_completion_ros.nodes.igtl_server import Server
+from liver_completion_ros.nodes.settings import IgtlSetup
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 from liver_completion_ros.simulation.scenes import SyntheticScene
 from liver_completion_ros.test_rig.camera import Cloud
@@ -364,8 +363,7 @@ class Script:
 def test_it_follows_deformation_and_names_and_clears_the_screen_when_stopped(
     rig, demo_bundle, demo_bundle_path, connect
 ):
-    latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-    names = rig.node.create_publisher(String, "/arm/liver/target_names", latched)
+    names = rig.node.create_publisher(String, "/arm/liver/target_names", LATCHED)
     names.publish(String(data='["early", "Gefäß"]'))
     node, port = start(rig, demo_bundle_path, "/arm", liver_frame="arm_liver")
     screen, script = connect(port), Script(rig, "/arm", demo_bundle.id)

@@ -62,5 +62,5 @@ def replay(
         typer.echo(f"note: a point was not taken: {note}", err=True)
     typer.echo(f"{summary.posed} of {summary.clouds} clouds got a pose. Report: {out / REPORT}")
     if not summary.posed:
-        typer.echo(f"The last cloud: {summary.last_reason}" if summary.clouds else "The topic holds no message.")
+        typer.echo(f"The last cloud: {summary.last_reason}")
         raise Refused

@@ -1,1 +1,1 @@
-"""The two ROS 2 nodes."""
+"""The ROS 2 nodes."""

@@ -1,4 +1,4 @@
-"""What the two nodes share: the lifecycle, the bundle, the heartbeat and /diagnostics."""
+"""What the nodes share: the lifecycle, the bundle, the heartbeat and /diagnostics."""
 
 from collections.abc import Callable, Mapping
 from functools import partial, partialmethod

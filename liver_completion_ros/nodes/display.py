@@ -8,14 +8,14 @@ from rclpy.node import Node
 from visualization_msgs.msg import Marker, MarkerArray
 
 from liver_completion_ros.live.blend import Pose
-from liver_completion_ros.live.status import Status
+from liver_completion_ros.live.status import State, Status
 from liver_completion_ros.messages import markers
 from liver_completion_ros.messages.cdr import Header
 from liver_completion_ros.patient.anatomy import Anatomy
 
 # The anatomy is drawn in the liver's frame, so tf moves it. Only its deformation waits for the next message.
 _REFRESH_S = 0.5
-_COLOURS = {"tracking": (0.3, 1, 0.3, 1), "searching": (1, 0.8, 0.2, 1), "lost": (1, 0.25, 0.25, 1)}
+_COLOURS = {State.TRACKING: (0.3, 1, 0.3, 1), State.SEARCHING: (1, 0.8, 0.2, 1), State.LOST: (1, 0.25, 0.25, 1)}
 
 
 class Display:
@@ -39,14 +39,14 @@ class Display:
         self._camera = header, viewpoint
 
     def show_status(self, status: Status) -> None:
-        if status.state != "tracking" and self._shown_s is not None:
+        if status.state is not State.TRACKING and self._shown_s is not None:
             self._shown_s = None
             header = Header(status.stamp_ns, self._liver_frame)
             self._anatomy.publish(markers.marker_array_bytes(header, markers.NO_ANATOMY))
         if self._camera is not None and self._text.get_subscription_count() > 0:
             header, viewpoint = self._camera
-            state = "FROZEN" if status.frozen and status.state == "tracking" else status.state.upper()
-            colour = _COLOURS["searching" if state == "FROZEN" else status.state]
-            words = f"{state}\n{textwrap.fill(status.reason, 50)}"
+            is_frozen = status.frozen and status.state is State.TRACKING
+            colour = _COLOURS[State.SEARCHING if is_frozen else status.state]
+            words = f"{'FROZEN' if is_frozen else status.state.upper()}\n{textwrap.fill(status.reason, 50)}"
             marker = markers.Marker("status", colour, text=words, position_mm=viewpoint)
             self._text.publish(markers.marker_bytes(header, marker, _REFRESH_S))

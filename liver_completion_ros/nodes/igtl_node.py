@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from diagnostic_msgs.msg import DiagnosticStatus
 from geometry_msgs.msg import PoseWithCovarianceStamped
@@ -10,30 +10,15 @@ from sensor_msgs.msg import PointCloud2
 from std_msgs.msg import String
 from visualization_msgs.msg import MarkerArray
 
-from liver_completion_ros.errors import InputError
-from liver_completion_ros.live.settings import setting
 from liver_completion_ros.messages.igtl import Encoder, View
-from liver_completion_ros.messages.poses import LIVER_FRAME
 from liver_completion_ros.nodes.base import HEARTBEAT_S, LATCHED, LiverNode
 from liver_completion_ros.nodes.health import Health, read_values
 from liver_completion_ros.nodes.igtl_mirror import Mirror
 from liver_completion_ros.nodes.igtl_server import Server
-from liver_completion_ros.nodes.settings import Setup
+from liver_completion_ros.nodes.settings import IgtlSetup
 from liver_completion_ros.patient.bundle import Bundle
 
 _FAREWELLS = 4
-
-
-@dataclass(frozen=True)
-class IgtlSetup(Setup):
-    host: str = setting("127.0.0.1", "The address to listen on. Whoever can reach it gets the patient's anatomy.")
-    port: int = setting(18944, "The TCP port to listen on.", (1, 65535))
-    liver_frame: str = setting(LIVER_FRAME, "The name of the TRANSFORM.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.host.strip():
-            raise InputError("host is empty: give the address to listen on, such as 127.0.0.1")
 
 
 class _Health(Health):

@@ -37,6 +37,18 @@ class RegistrationSetup(Setup):
 
 
 @dataclass(frozen=True)
+class IgtlSetup(Setup):
+    host: str = setting("127.0.0.1", "The address to listen on. Whoever can reach it gets the patient's anatomy.")
+    port: int = setting(18944, "The TCP port to listen on.", (1, 65535))
+    liver_frame: str = setting(LIVER_FRAME, "The name of the TRANSFORM.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.host.strip():
+            raise InputError("host is empty: give the address to listen on, such as 127.0.0.1")
+
+
+@dataclass(frozen=True)
 class CompletionSettings(Checked):
     mesh_period_s: float = setting(2.0, "The least time between two meshes on `liver/mesh`.", (0.0, 60.0))
 

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.surface import Surface
@@ -95,9 +96,7 @@ def _called(name: str, named: Sequence[tuple[str, np.ndarray | Surface]]) -> lis
 
 
 @lru_cache(maxsize=16)
-def _sampled(surface: Surface) -> tuple[Any, np.ndarray]:
-    from scipy.spatial import KDTree  # which `inspect` and `--help` do without
-
+def _sampled(surface: Surface) -> tuple[KDTree, np.ndarray]:
     count = int(np.clip(_SAMPLES_PER_MM2 * surface.area_mm2, 1000, _MOST_SAMPLES))
     points, normals = surface.sample(count, np.random.default_rng(0))
     return KDTree(points, balanced_tree=False), normals
