@@ -146,15 +146,15 @@ def test_the_scaling_benchmark_sees_the_larger_input_take_more_memory():
 DRAG = """
 const edges = each => (box => [box.left, box.top, box.right, box.bottom])(each.getBoundingClientRect());
 const scenes = all("#anatomy, #aims").map(plot => [plot, ...plot.querySelectorAll(".annotation-text")].map(edges));
-const plot = document.getElementById("anatomy"), scene = plot._fullLayout.scene._scene;
+const plot = document.getElementById("anatomy"), eye = () => ({...plot.layout.scene.camera.eye});
 const labels = all("#anatomy .annotation-text").map(each => each.textContent);
-const canvas = plot.querySelector("canvas"), box = canvas.getBoundingClientRect(), before = scene.getCamera().eye;
+const canvas = plot.querySelector("canvas"), box = canvas.getBoundingClientRect(), before = eye();
 const mouse = (type, x, buttons) => canvas.dispatchEvent(
   new MouseEvent(type, {bubbles: true, buttons, clientX: box.left + x, clientY: box.top + 200}));
 mouse("mousemove", 100, 0), mouse("mousedown", 100, 1), mouse("mousemove", 200, 1), mouse("mouseup", 200, 0);
 await pause();
-return {scenes, labels, before, after: scene.getCamera().eye,
-  surfaces: scene.glplot.objects.filter(object => object.triangleCount).length,
+return {scenes, labels, before, after: eye(),
+  surfaces: all("#anatomy .legend .traces:has(.legend3dandfriends)").length,
   marks: all("#directions .scatterlayer .point").length,
   curves: all("#occupancy .scatterlayer .trace, #position .scatterlayer .trace").length};
 """

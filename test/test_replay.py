@@ -183,7 +183,9 @@ def test_a_drape_that_clings_to_the_liver_is_refused_from_the_start(pipeline, de
 
 
 def test_real_scans_of_a_table_and_a_room_get_no_pose(pipeline, outside_data):
-    for path in sorted((outside_data / "not_liver").glob("*.pcd")):
+    paths = sorted((outside_data / "not_liver").glob("*.pcd"))
+    assert paths
+    for path in paths:
         crop = crop_frame(open_scan(path, "m").points / 1000, CropSettings(max_range_m=5.0))
         player = Player(pipeline, LiveSettings())
         assert player.play(Frame(0, crop.points, crop.viewpoint), 0.0) is None
