@@ -28,7 +28,7 @@ def voxels_inside(surface: Surface, cells_across: int) -> tuple[Grid, np.ndarray
     # The odd margin keeps the nodes off the surface's own planes, where inside is undecided.
     grid = Grid(surface.vertices.min(axis=0) - 2.37 * pitch, pitch, tuple(2 * (extent / pitch // 2).astype(int) + 8))
     inside = contains(surface, grid.origin + 2 * pitch * np.moveaxis(np.indices(np.array(grid.shape) // 2), 0, -1))
-    unsure = ndimage.maximum_filter(inside, 3) != ndimage.minimum_filter(inside, 3)
+    unsure = _rim(inside)
     inside, unsure = (each.repeat(2, 0).repeat(2, 1).repeat(2, 2) for each in (inside, unsure))
     inside[unsure] = contains(surface, grid.origin + pitch * np.argwhere(unsure))
     return grid, inside
@@ -36,11 +36,16 @@ def voxels_inside(surface: Surface, cells_across: int) -> tuple[Grid, np.ndarray
 
 def boundary(grid: Grid, inside: np.ndarray, surface: Surface) -> Surface:
     """The closed surface around these nodes. Wherever `surface` passes between two of them, it lies on that."""
-    rim = ndimage.maximum_filter(inside, 3) != ndimage.minimum_filter(inside, 3)
+    rim = _rim(inside)
     distances = np.ones(inside.shape, np.float32)
     rim_mm = distance(surface, grid.origin + grid.spacing_mm * np.argwhere(rim))
     distances[rim] = np.clip(rim_mm / grid.spacing_mm, 0.01, 1)
     return isosurface(np.where(inside, -distances, distances), grid.origin, grid.spacing_mm)
+
+
+def _rim(inside: np.ndarray) -> np.ndarray:
+    """The nodes that have a neighbour on the other side."""
+    return ndimage.maximum_filter(inside, 3) != ndimage.minimum_filter(inside, 3)
 
 
 def _arrays(surface: Surface) -> tuple[np.ndarray, np.ndarray]:

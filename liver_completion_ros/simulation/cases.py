@@ -14,7 +14,7 @@ from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.simulation.cameras import CAMERAS
 from liver_completion_ros.simulation.negatives import covered, fat_mm
 from liver_completion_ros.simulation.patch_camera import PatchCamera
-from liver_completion_ros.simulation.scenes import SyntheticScene
+from liver_completion_ros.simulation.scenes import BREATH_MM, SyntheticScene
 from liver_completion_ros.simulation.views import Case, direction_near, paper_view
 
 FAULTS = ("mirrored", "rescaled", "slightly-rescaled", "covered", "fat")
@@ -68,7 +68,7 @@ def frame_cases(
         shot = scene.frame(
             time_s=FRAME_PERIOD_S * frame,
             shift_mm=tuple(-approach_mm_s * min(FRAME_PERIOD_S * frame, 0.6) * towards),
-            breathing_mm=8.0,
+            breathing_mm=BREATH_MM,
             drape_mm=drape_mm if hangs and share else None,
             instrument_x_mm=None if instrument_x_mm is None else instrument_x_mm + 3 * frame,
             surface=covered(surface, cover_mm) if share and not hangs else None,
@@ -84,8 +84,8 @@ def frame_cases(
 
 def _share(surface: Surface, seen: np.ndarray) -> float:
     """Of the surface, what faces a camera at the origin and has a point of `seen` on or near its ray."""
-    middles = surface.vertices[surface.faces[:, 0]]
-    near = KDTree(seen / seen[:, 2:]).query(middles / middles[:, 2:], distance_upper_bound=0.005)[1]
-    gaps_mm = np.abs(np.append(seen[:, 2], np.inf)[near] - middles[:, 2])
-    is_seen = (gaps_mm < 25) & ((surface.area_vectors * middles).sum(axis=1) < 0)
+    corners = surface.vertices[surface.faces[:, 0]]
+    near = KDTree(seen / seen[:, 2:]).query(corners / corners[:, 2:], distance_upper_bound=0.005)[1]
+    gaps_mm = np.abs(np.append(seen[:, 2], np.inf)[near] - corners[:, 2])
+    is_seen = (gaps_mm < 25) & ((surface.area_vectors * corners).sum(axis=1) < 0)
     return float(surface.face_areas[is_seen].sum() / surface.area_mm2)

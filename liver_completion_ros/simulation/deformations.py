@@ -19,7 +19,7 @@ HARDER_LOADS = ("indentation", "lifted lobe", "gravity")
 SURGERY_LOADS = ("paper", "indentation", "paper", "lifted lobe", "paper", "gravity")
 
 _MOST_DISPLACEMENT_MM = 100.0
-_LEAST_VOLUME_RATIO = 0.1
+LEAST_VOLUME_RATIO = 0.1
 _MOST_TRIES = 200
 
 
@@ -44,7 +44,7 @@ def deform(body: Body, loads: Sequence[str], seed: int, split: Split, index: int
             warp = body.warp(displacements)
             if (
                 np.linalg.norm(body.surface_from_nodes @ displacements, axis=1).max() <= _MOST_DISPLACEMENT_MM
-                and warp.volume_ratios(body.interior).min() >= _LEAST_VOLUME_RATIO
+                and warp.volume_ratios(body.interior).min() >= LEAST_VOLUME_RATIO
                 and body.mean_displacement_mm(warp) >= least_mm
             ):
                 return warp

@@ -9,6 +9,7 @@ import numpy as np
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.transforms import Move, apply, fit_rigid, unit
 from liver_completion_ros.simulation.body import Body
+from liver_completion_ros.simulation.deformations import LEAST_VOLUME_RATIO
 from liver_completion_ros.simulation.loads import lifted_lobe
 from liver_completion_ros.simulation.scenes import BREATH_S
 from liver_completion_ros.simulation.solver import solve
@@ -34,7 +35,7 @@ def breathing(first: Move, second: Move) -> Motion:
 
 
 def morph(first: Move, second: Move, seconds: float = 3.0) -> Motion:
-    return Motion(lambda t: _along([first, second], ramp(t, REST_S, seconds)), seconds + 2 * REST_S)
+    return _played([first, second], seconds)
 
 
 def pull(body: Body, first: Move, rng: np.random.Generator, reach_mm: float, seconds: float) -> Motion:
@@ -47,14 +48,14 @@ def pull(body: Body, first: Move, rng: np.random.Generator, reach_mm: float, sec
             pulled = replace(grip, displacement=unit(grip.displacement) * reach_mm * step / _KEYFRAMES)
             if (nodes := solve(body.elements, replace(load, springs=[held, pulled]))) is None:
                 break
-            if (warp := body.warp(nodes)).volume_ratios(body.interior).min() < 0.1:
+            if (warp := body.warp(nodes)).volume_ratios(body.interior).min() < LEAST_VOLUME_RATIO:
                 break
             T = fit_rigid(warp.move(vertices), vertices + body.surface_from_nodes @ nodes)
             shapes.append(_added(first, warp.move, T))
         else:
             middle = (grip.points @ body.elements.nodes).mean(axis=0)
             place = vertices[np.linalg.norm(vertices - middle, axis=1).argmin()]
-            return Motion(_played(shapes, seconds), seconds + 2 * REST_S, place)
+            return _played(shapes, seconds, place)
     raise InputError(f"no part of this liver can be pulled by {reach_mm:g} mm")
 
 
@@ -77,11 +78,11 @@ def press(body: Body, first: Move, rng: np.random.Generator, over: np.ndarray | 
         squared = ((offsets**2).sum(axis=1) - deep**2) / width_mm**2 + (deep / (1.3 * depth_mm)) ** 2
         return first(points - depth_mm * np.outer(np.exp(-squared / 2), normals[at]))
 
-    return Motion(_played([first, pressed], seconds), seconds + 2 * REST_S, vertices[at])
+    return _played([first, pressed], seconds, vertices[at])
 
 
-def _played(shapes: list[Move], seconds: float) -> Callable[[float], Move]:
-    return lambda t: _along(shapes, ramp(t, REST_S, seconds))
+def _played(shapes: list[Move], seconds: float, grip: np.ndarray | None = None) -> Motion:
+    return Motion(lambda t: _along(shapes, ramp(t, REST_S, seconds)), seconds + 2 * REST_S, grip)
 
 
 def _along(shapes: list[Move], share: float) -> Move:

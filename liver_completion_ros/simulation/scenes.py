@@ -13,7 +13,7 @@ from liver_completion_ros.geometry.transforms import frame_along, invert, rigid,
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.simulation.cameras import DepthCamera
 
-BREATH_S = 4.0
+BREATH_S, BREATH_MM = 4.0, 8.0
 BREATH_DIRECTION = unit(np.array([0.2, 0.8, -0.55]))  # in the table's frame: across the view, and upward
 INSTRUMENT_RADIUS_MM = 5.0
 INSTRUMENT_CLEARANCE_MM = 15.0
@@ -49,7 +49,6 @@ class SyntheticScene:
         height: int = 480,
         distance_mm: float = 400.0,
         noise_mm: float = 1.0,
-        table: bool = True,
         organs: bool = False,
         seed: int = 0,
         camera: str = "ideal",
@@ -71,7 +70,7 @@ class SyntheticScene:
         self._pixels = np.dstack([columns / focal, rows / focal, np.ones_like(rows)])
         self._camera = DepthCamera(camera, self._pixels, self._rng, noise_mm)
         turn, middle = np.eye(3) if turn is None else turn, (self._low + self._high) / 2
-        self._table_mm, self._organs = self._high[2] if table else np.inf, self._place_organs() if organs else []
+        self._organs = self._place_organs() if organs else []
         self.place_camera(rigid(turn, middle - turn @ middle))
         if opening_mm is not None:
             wall = self._plane_depths(self._low[2] - WALL_CLEARANCE_MM)
@@ -85,7 +84,7 @@ class SyntheticScene:
         self._eye, self._rays = T_table_camera[:3, 3], self._pixels @ T_table_camera[:3, :3].T
         self._T_camera_table = invert(T_table_camera)
         organs = (self._ellipsoid_depths(*organ) for organ in self._organs)
-        self._background = np.min([self._plane_depths(self._table_mm), *organs], axis=0)
+        self._background = np.min([self._plane_depths(self._high[2]), *organs], axis=0)
 
     def frame(
         self,

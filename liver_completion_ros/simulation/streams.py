@@ -16,7 +16,7 @@ from liver_completion_ros.simulation import motions
 from liver_completion_ros.simulation.body import Body
 from liver_completion_ros.simulation.cameras import CAMERAS, LAPAROSCOPE
 from liver_completion_ros.simulation.motions import REST_S, Motion, ramp
-from liver_completion_ros.simulation.scenes import BREATH_S, Shot, SyntheticScene, shaft
+from liver_completion_ros.simulation.scenes import BREATH_MM, BREATH_S, Shot, SyntheticScene, shaft
 from liver_completion_ros.simulation.views import Case, direction_near
 
 RATE_HZ = 15
@@ -35,7 +35,6 @@ PATHS = {
     "close-up": "a laparoscope comes down to 5% of the surface, wanders, goes blind for 0.7 s and backs off, with tf",
     "close-up-hand-held": "the same with no tf",
 }
-_BREATHING_MM = 8.0
 
 
 class Moment(NamedTuple):
@@ -82,7 +81,7 @@ def whole_view(liver: Surface, anterior: np.ndarray, motion: Motion, rng: np.ran
     for time_s in _times(motion.seconds):
         move = motion.shape(time_s)
         tool = None if motion.grip is None else shaft(move(motion.grip[None])[0], held)
-        shot = scene.frame(time_s, _BREATHING_MM, surface=liver.with_vertices(move(liver.vertices)), tool=tool)
+        shot = scene.frame(time_s, BREATH_MM, surface=liver.with_vertices(move(liver.vertices)), tool=tool)
         yield Moment.of(time_s, shot, move, None, time_s >= REST_S)
 
 
@@ -139,7 +138,7 @@ class Laparoscope:
             T, way = invert(self._scene.T_table_preop) @ T_table_camera, unit(np.array([1.0, 0.4, -0.5]))
             tip = range_mm * (np.array([0.1, 0.05, 0.75]) + 0.3 * np.sin(time_s + self._phase_s) ** 2 * way)
             tool = shaft(apply(T, tip), T[:3, :3] @ way)
-        shot = self._scene.frame(time_s + self._phase_s, _BREATHING_MM, surface=surface, tool=tool)
+        shot = self._scene.frame(time_s + self._phase_s, BREATH_MM, surface=surface, tool=tool)
         return shot, None if self._T_error is None else T_table_camera @ self._T_error
 
     def sweep(self, move: Move | None, seconds: float = SWEEP_S) -> Iterator[Moment]:

@@ -8,6 +8,7 @@ from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import Move, apply, frame_along, unit
 
 FIXED_VIEWPOINTS = 5
+_FRONT_POINTS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,25 +53,33 @@ def paper_view(
     viewpoint: np.ndarray | None = None,
 ) -> Case:
     """Of 1,000 points on the surface that faces forward, the `count` nearest to `viewpoint`, or to a random one."""
-    forward = surface.area_vectors @ anterior > 0
-    points, _ = surface.sample(1000, rng, among=forward)
+    front = _front(surface, anterior, rng)
     if viewpoint is None:
         viewpoint = surface.vertices.mean(axis=0) + rng.uniform(150, 350) * direction_near(anterior, rng)
-    nearest = points[rng.permutation(np.argsort(np.linalg.norm(points - viewpoint, axis=1))[:count])]
-    share = surface.face_areas[forward].sum() / surface.area_mm2 * count / 1000
-    return Case(nearest + rng.normal(0, noise_mm, nearest.shape), None, float(share))
+    return _nearest(front, np.linalg.norm(front.points - viewpoint, axis=1), count, noise_mm, rng)
 
 
 def odd_view(surface: Surface, anterior: np.ndarray, kind: int, rng: np.random.Generator) -> Case:
     """In turn: the paper's from 65 mm above any point of the front, leaning 25 degrees; a straight cut through the
     front; and two separate spots. Each has 300 points with 1 mm of noise."""
-    points = surface.sample(1000, rng, among=(forward := surface.area_vectors @ anterior > 0))[0]
+    front = _front(surface, anterior, rng)
+    points = front.points
     across, lean = unit(np.cross(anterior, rng.normal(size=3))), np.radians(25)
     viewpoint = points[0] + 65 * (np.cos(lean) * anterior + np.sin(lean) * across)
     spots = np.linalg.norm(points[:, None] - points[:2], axis=2).min(axis=1)
-    order = np.argsort((np.linalg.norm(points - viewpoint, axis=1), points @ across, spots)[kind % 3])
-    share = 0.3 * surface.face_areas[forward].sum() / surface.area_mm2
-    return Case(points[rng.permutation(order[:300])] + rng.normal(0, 1, (300, 3)), None, float(share))
+    distances = (np.linalg.norm(points - viewpoint, axis=1), points @ across, spots)[kind % 3]
+    return _nearest(front, distances, 300, 1.0, rng)
+
+
+def _front(surface: Surface, anterior: np.ndarray, rng: np.random.Generator) -> Case:
+    forward = surface.area_vectors @ anterior > 0
+    share = surface.face_areas[forward].sum() / surface.area_mm2
+    return Case(surface.sample(_FRONT_POINTS, rng, among=forward)[0], None, float(share))
+
+
+def _nearest(front: Case, distances: np.ndarray, count: int, noise_mm: float, rng: np.random.Generator) -> Case:
+    points = front.points[rng.permutation(np.argsort(distances)[:count])]
+    return Case(points + rng.normal(0, noise_mm, points.shape), None, front.visible_share * count / _FRONT_POINTS)
 
 
 def smooth_noise(points: np.ndarray, length_mm: float, rng: np.random.Generator) -> np.ndarray:
