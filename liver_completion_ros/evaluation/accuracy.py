@@ -67,9 +67,8 @@ def score(trial: Trial, methods: dict[str, Method], complete: Callable[..., Surf
     if truth is None:
         return Scored(trial.visible_share, outcomes)
     best_rigid = apply(fit_rigid(truth.targets_preop, truth.targets), truth.targets_preop)
-    depths_mm = KDTree(
-        condense(trial.points if len(trial.points) or not trial.probe else trial.probe.points, 500)
-    ).query(truth.targets)[0]  # less the stray points
+    measured = trial.points if len(trial.points) or not trial.probe else trial.probe.points
+    depths_mm = KDTree(condense(measured, 500)).query(truth.targets)[0]  # condensed, so that strays do not count
     shape = None
     if complete is not None and truth.surface is not None:
         completed = complete(trial.points) or Surface(np.empty((0, 3)), np.empty((0, 3), int))

@@ -62,7 +62,7 @@ def our_method(pipeline: Pipeline) -> Method:
         outcome = Outcome(result.verdict, perf_counter() - started)
         if truth is None or result.unchecked is None:
             return outcome
-        scored = _scored(outcome, result.unchecked, truth)
+        scored = _scored(outcome, result.unchecked, truth)[0]
         return replace(scored if result.accepted else outcome, unchecked_tre_mm=scored.tre_mm)
 
     return run
@@ -86,19 +86,17 @@ def rigid_method(register: Callable[[np.ndarray, np.ndarray | None], np.ndarray]
 def _play(pipeline: Pipeline, trial: Trial) -> Outcome:
     """A stream goes through the nodes' core, and is scored by its worst pose. With none it has its last refusal."""
     assert trial.stream is not None
-    player, started, count, truth = Player(pipeline, LiveSettings()), perf_counter(), 0, trial.truth
+    player, started, count = Player(pipeline, LiveSettings()), perf_counter(), 0
     scored, wrong, steps_mm, last_mm = list[Outcome](), list[Outcome](), [0.0], None
-    for moment in trial.stream():
+    for moment, truth in trial.stream():
         pose = player.play_cloud(moment.stamp_ns, moment.xyz_m, moment.time_s, moment.T_fixed_camera)
-        count, outcome, errors_mm = count + moment.is_scored, Outcome(Verdict(Reason.OK), 0.0), None
-        if pose and truth and moment.move:
-            now = Truth(truth.targets_preop, moment.move(truth.targets_preop))
-            errors_mm = pose.estimate.move(now.targets_preop) - now.targets
-            outcome = _scored(outcome, pose.estimate, now)
-            steps_mm += [] if last_mm is None else [float(np.linalg.norm(errors_mm - last_mm, axis=1).max())]
+        count, outcome, misses_mm = count + moment.is_scored, Outcome(Verdict(Reason.OK), 0.0), None
+        if pose and truth:
+            outcome, misses_mm = _scored(outcome, pose.estimate, truth)
+            steps_mm += [] if last_mm is None else [float(np.linalg.norm(misses_mm - last_mm, axis=1).max())]
         if pose and (moment.is_scored or outcome.is_wrong):
             (scored if moment.is_scored else wrong).append(outcome)
-        last_mm = errors_mm
+        last_mm = misses_mm
     status = player.follower.status
     refused = Outcome(Verdict(status.code, status.reason), 0.0)
     worst = max(scored + wrong, key=lambda each: (each.is_wrong, each.tre_mm or 0), default=refused)
@@ -112,8 +110,9 @@ def _play(pipeline: Pipeline, trial: Trial) -> Outcome:
     return replace(worst, seconds=perf_counter() - started, stream=figures)
 
 
-def _scored(outcome: Outcome, estimate: Estimate, truth: Truth) -> Outcome:
-    errors_mm = np.linalg.norm(estimate.move(truth.targets_preop) - truth.targets, axis=1)
+def _scored(outcome: Outcome, estimate: Estimate, truth: Truth) -> tuple[Outcome, np.ndarray]:
+    """Also each target's error, as a vector."""
+    misses_mm = estimate.move(truth.targets_preop) - truth.targets
     rigid_mm = mean_distance(apply(estimate.T_scan_preop, truth.targets_preop), truth.targets)
-    bounds_mm = estimate.error_bound_mm(truth.targets_preop)
-    return replace(outcome, rigid_tre_mm=rigid_mm, errors_mm=errors_mm, bounds_mm=bounds_mm)
+    errors_mm, bounds_mm = np.linalg.norm(misses_mm, axis=1), estimate.error_bound_mm(truth.targets_preop)
+    return replace(outcome, rigid_tre_mm=rigid_mm, errors_mm=errors_mm, bounds_mm=bounds_mm), misses_mm

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import Move, apply, fit_rigid, random_rigid
+from liver_completion_ros.geometry.transforms import apply, fit_rigid, random_rigid
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.simulation.streams import Moment
 
@@ -29,7 +28,7 @@ class Trial:
     viewpoint: np.ndarray | None
     visible_share: float
     truth: Truth | None  # None: this is no liver
-    stream: Callable[[], Iterator[Moment]] | None = None  # if it is the first frame of one
+    stream: Callable[[], Iterator[tuple[Moment, Truth | None]]] | None = None  # if it is the first frame of one
     probe: Probe | None = None
 
     @classmethod
@@ -37,14 +36,15 @@ class Trial:
         cls, stream: Callable[[], Iterator[Moment]], targets_preop: np.ndarray, targets: np.ndarray | None = None
     ) -> "Trial":
         """The stream moves the `targets`, which are the pre-operative ones unless it shows a measured liver."""
-        first, targets = next(stream()), targets_preop if targets is None else targets
+        shown = targets_preop if targets is None else targets
+
+        def with_truths() -> Iterator[tuple[Moment, Truth | None]]:
+            return ((each, each.move and Truth(targets_preop, each.move(shown))) for each in stream())
+
+        first, truth = next(with_truths())
         points = 1000.0 * first.xyz_m[np.isfinite(first.xyz_m).all(axis=-1)]
         points = points if first.T_fixed_camera is None else apply(first.T_fixed_camera, points)
-
-        def moments() -> Iterator[Moment]:
-            return (each._replace(move=each.move and partial(_moved, each.move, targets)) for each in stream())
-
-        return cls(points, None, 0.0, first.move and Truth(targets_preop, first.move(targets)), moments)
+        return cls(points, None, 0.0, truth, with_truths)
 
     def in_random_pose(self, rng: np.random.Generator) -> "Trial":
         if self.stream is not None:
@@ -55,10 +55,6 @@ class Trial:
         probe = self.probe and replace(self.probe, points=apply(T, self.probe.points))
         viewpoint = None if self.viewpoint is None else apply(T, self.viewpoint)
         return replace(self, points=apply(T, self.points), viewpoint=viewpoint, truth=truth, probe=probe)
-
-
-def _moved(move: Move, targets: np.ndarray, _: np.ndarray) -> np.ndarray:
-    return move(targets)
 
 
 @dataclass(frozen=True)
