@@ -107,7 +107,7 @@ def test_pieces_have_the_size_asked_for(demo_bundle, files):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("--row liver", "choose among"),
+        ("--row liver", "choose among .* other-livers, .* odd-views,"),
         ("--row paper --method magic", "magic"),
         ("--scan scan", "--fiducials and --measured"),
         ("--fiducials pre --measured post", "--scan, --sweeps or --paper-views"),

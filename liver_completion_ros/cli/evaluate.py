@@ -25,7 +25,7 @@ def evaluate(
             " Whole frames, each also with -stream: structured-light, stereo, poor-stereo, mirrored, rescaled,"
             " slightly-rescaled, covered, fat, other-livers. Streams: breathing, morph, lift, dent, pull, release;"
             " sweep and close-up, each also with -hand-held; other-livers-sweep. With a probe: inner-landmarks, stylus,"
-            " ultrasound. The default is every patch and whole frame, unless scans are given."
+            " ultrasound. On request: odd-views. The default is every patch and whole frame, unless scans are given."
         ),
     ] = None,
     cases: Annotated[int | None, typer.Option(min=1, help="Cases in a row: 60 simulated or 20 measured.")] = None,
@@ -74,7 +74,7 @@ def evaluate(
     """Measure accuracy, refusals and error bounds: on unseen simulations, or on your own scans with fiducials."""
     from liver_completion_ros.evaluation import measured_rows
     from liver_completion_ros.evaluation.accuracy import evaluate_rows
-    from liver_completion_ros.evaluation.simulated_rows import ROW_NAMES, SimulatedRows
+    from liver_completion_ros.evaluation.simulated_rows import OTHER_LIVERS, ROW_NAMES, SimulatedRows
     from liver_completion_ros.io.meshes import MESH_SUFFIXES
     from liver_completion_ros.io.models import load_anatomy
     from liver_completion_ros.patient.bundle import load_bundle
@@ -113,7 +113,7 @@ def evaluate(
     ]
 
     simulated, own_cases, truth = SimulatedRows(patient, seed, others, stream_seconds), cases or MEASURED_CASES, None
-    names = row or (["other-livers"] if others else () if has_own or not_liver or experiment else ROW_NAMES)
+    names = row or ([OTHER_LIVERS] if others else () if has_own or not_liver or experiment else ROW_NAMES)
     rows = [simulated.row(name, cases or SIMULATED_CASES) for name in dict.fromkeys(names)]
     if fiducials and measured:
         truth = measured_rows.read_truth(patient, fiducials, measured, surface, units)

@@ -35,6 +35,7 @@ from liver_completion_ros.simulation.views import Case, odd_view
 
 TARGETS = 200
 LEAST_DEFORMATION_MM = 2.0
+OTHER_LIVERS, OTHER_SWEEPS, ODD_VIEWS = "other-livers", "other-livers-sweep", "odd-views"
 _SOURCES = {
     "paper": "the paper's loads",
     "harder": "indentation, a lifted lobe and gravity",
@@ -51,14 +52,13 @@ _FRAMES = {camera: f"a {camera} camera that sees a fifth of the liver or more" f
     "slightly-rescaled": "the camera's scale wrong by up to 5%",
     "covered": "a cover of 6 to 14 mm, clinging or hanging",
     "fat": "6 to 18 mm of fat on about half of the liver",
-    "other-livers": "other people's livers",
+    OTHER_LIVERS: "other people's livers",
 }
-_OWN_FRAMES = [name for name in _FRAMES if name != "other-livers"]
+_OWN_FRAMES = [name for name in _FRAMES if name != OTHER_LIVERS]
 ROW_NAMES = (*(source + view for source in _SOURCES for view in ("", "-dense")), *_PATCHES, *_OWN_FRAMES)
 STREAM = "-stream"
 _PROCEDURES = MOTIONS | PATHS
 _NEAR_A_DENT = 10
-OTHER_SWEEPS, ODD_VIEWS = "other-livers-sweep", "odd-views"
 _SOUND_FRAMES, _HIDDEN_FRAMES = 5, 8
 
 
@@ -68,7 +68,7 @@ class SimulatedRows:
         self._warps: dict[tuple[str, int], Warp | TetrahedralWarp] = {}  # rows share them
 
     def row(self, name: str, cases: int) -> Row:
-        if name.startswith("other-livers") and not self._others:
+        if name.startswith(OTHER_LIVERS) and not self._others:
             raise InputError(f"row {name!r}: give the livers with --other-liver")
         if (kind := name.removesuffix(STREAM)) in _FRAMES:
             draw = partial(self._frame if kind == name else self._stream, kind)
@@ -87,7 +87,7 @@ class SimulatedRows:
                 name, f"simulated: {_PROCEDURES[name]}", partial(self._procedure, name), cases, is_segmented=False
             )
         if name not in ROW_NAMES:
-            names = ", ".join([*ROW_NAMES, *_PROCEDURES, OTHER_SWEEPS, ODD_VIEWS, *PROBE_ROWS])
+            names = ", ".join([*ROW_NAMES, OTHER_LIVERS, *_PROCEDURES, OTHER_SWEEPS, ODD_VIEWS, *PROBE_ROWS])
             raise InputError(f"row {name!r}: choose among {names}; whole frames also with {STREAM}")
         if name in _PATCHES:
             return Row(name, f"simulated: {_PATCHES[name]}", partial(self._negative, name), cases)
@@ -183,7 +183,7 @@ class SimulatedRows:
     def _cases(
         self, kind: str, index: int, rng: np.random.Generator, sound_frames: int = 0, approach_mm_s: float = 0.0
     ) -> Iterator[Case]:
-        if kind == "other-livers":
+        if kind == OTHER_LIVERS:
             other = self._others[index % len(self._others)]
             return frame_cases(other.liver, other.anterior, None, rng)
         move = self._warp(("paper", "harder")[index % 2], index // 2).move
