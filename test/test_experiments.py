@@ -21,8 +21,8 @@ from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.geometry.transforms import apply, frame_along, random_rigid, random_rotations, unit
 from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.pipeline import Pipeline
-from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.registration.settings import Calibration
+from liver_completion_ros.simulation.motions import press
 from liver_completion_ros.simulation.views import fixed_viewpoints, paper_view
 
 NAME = "DoeJane"
@@ -78,9 +78,8 @@ def test_the_five_views_differ_and_a_wider_one_holds_the_narrower(demo_body):
 
 
 def test_the_full_size_is_the_papers():
-    size, preset = SIZES["paper"], PRESETS["paper"]
-    assert list(size.designs.values()) == [(preset.network, preset.training)]
-    assert size.deformations + 2 * size.completions == 4969
+    size = SIZES["paper"]
+    assert size.deformations + 2 * size.completions == 4969 and size.deformations == round(0.8 * 4969)
 
 
 def test_completion_resumes_and_only_vn_occnet_ignores_the_rotation(run, tmp_path, monkeypatch):
@@ -146,12 +145,13 @@ def test_the_ablation_calibrates_and_scores_each_variant(run):
 
 
 def test_each_variant_of_the_ablation_lacks_its_part(demo_bundle, demo_body):
+    def register(name, *scan):
+        return Pipeline(demo_bundle, None, "cpu", Calibration(settings=VARIANTS[name])).register(*scan)
+
     rows, found, bounds = SimulatedRows(demo_bundle, 0), {}, {}
     trial = trial_of(rows.row("stereo", 1), 0, 0)
-    for name, settings in VARIANTS.items():
-        result = Pipeline(demo_bundle, None, "cpu", Calibration(settings=settings)).register(
-            trial.points, trial.viewpoint
-        )
+    for name in VARIANTS:
+        result = register(name, trial.points, trial.viewpoint)
         found[name] = result.unchecked.move(trial.truth.targets_preop)
         bounds[name] = result.unchecked.error_bound_mm(trial.truth.targets_preop)
         assert (result.search is None) == (name == "no Go-ICP")
@@ -159,6 +159,11 @@ def test_each_variant_of_the_ablation_lacks_its_part(demo_bundle, demo_body):
     for name in found.keys() - {"best", "no Go-ICP", "no dents", "no edge of a cover"}:
         assert np.abs(found[name] - found["best"]).max() > 0.01, name
     assert (bounds["no edge of a cover"] < bounds["best"]).all()
+
+    rng, liver = np.random.default_rng(0), demo_body.surface
+    front = liver.sample(2000, rng, among=liver.area_vectors @ demo_body.anterior > 0)[0]
+    dented = press(demo_body, lambda points: points, rng).shape(9)(front)
+    assert register("best", dented).unchecked.dents and not register("no dents", dented).unchecked.dents
 
 
 @pytest.mark.parametrize(

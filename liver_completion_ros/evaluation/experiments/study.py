@@ -9,6 +9,7 @@ from scipy.stats import ranksums
 from liver_completion_ros.completion.settings import DESIGNS, Design, NetworkSettings
 from liver_completion_ros.evaluation.trials import Row, Truth
 from liver_completion_ros.patient.bundle import Bundle
+from liver_completion_ros.preparation.presets import PRESETS
 from liver_completion_ros.reports.tables import Table
 
 
@@ -27,7 +28,7 @@ class Size:
     side_rows: int = 12  # cases in each of its other rows: measured scans, and what is not this liver
 
 
-_CPU, _PAPER, _SMOKE = (DESIGNS[name] for name in ("cpu", "paper", "smoke"))
+_CPU, _SMOKE, _PAPER = DESIGNS["cpu"], DESIGNS["smoke"], PRESETS["paper"]
 _NARROWED = Design(
     NetworkSettings(
         points=64, neighbours=7, edge_width=16, encoder_width=24, encoder_blocks=2, latent=32, decoder_width=96
@@ -38,15 +39,15 @@ _NARROWED = Design(
 SIZES = {
     "cpu": Size({"": _NARROWED, " + matcher": _CPU}),
     "paper": Size(
-        {"": _PAPER},
-        elements=1000,
-        deformations=3975,
-        views_each=64,
-        completions=497,
-        registrations=497,
+        {"": DESIGNS["paper"]},
+        elements=_PAPER.elements,
+        deformations=_PAPER.deformations,
+        views_each=_PAPER.views_each,
+        completions=_PAPER.held_out,
+        registrations=_PAPER.held_out,
         draws=20,
         calibrations=330,
-        ablations=497,
+        ablations=_PAPER.held_out,
         side_rows=200,
     ),
     "smoke": Size(
