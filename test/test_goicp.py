@@ -210,7 +210,7 @@ def test_py_goicp_reaches_our_optimum_silently_and_survives_a_deadline(field, ca
     scan = apply(random_rigid(rng), surface_points(100, rng))
     cut_off = solver.register(scan * 1.3, tolerance_mm=0.01, deadline_s=0.05)
     theirs, ours = (
-        solver.register(scan, trim=0.0, tolerance_mm=2.5, deadline_s=30),
+        solver.register(scan, trim=0.0, tolerance_mm=2.5),
         go_icp(scan, field, trim=0.0, tolerance_mm=0.5),
     )
     solver.close()

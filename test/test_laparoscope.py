@@ -35,6 +35,11 @@ def targets(demo_bundle):
     return demo_bundle.field.interior(60)
 
 
+@pytest.fixture(scope="module")
+def sweep(demo_body, move):
+    return list(laparoscope_path("sweep", demo_body.surface, demo_body.anterior, move, np.random.default_rng(1)))
+
+
 def play(player, moment, stamp_ns=None):
     return player.play_cloud(
         moment.stamp_ns if stamp_ns is None else stamp_ns, moment.xyz_m, moment.time_s, moment.T_fixed_camera
@@ -59,12 +64,9 @@ def scope(body, move, has_tf):
     return moment
 
 
-def test_a_sweep_says_how_much_it_has_seen_and_then_gives_a_pose_that_no_frame_would(
-    pipeline, demo_body, move, targets
-):
-    moments = list(laparoscope_path("sweep", demo_body.surface, demo_body.anterior, move, np.random.default_rng(1)))
+def test_a_sweep_says_how_much_it_has_seen_and_then_gives_a_pose_that_no_frame_would(pipeline, sweep, targets):
     player, reasons, last = Player(pipeline, LiveSettings()), [], []
-    for moment in moments:
+    for moment in sweep:
         pose = play(player, moment)
         reasons.append(player.follower.status.reason)
         misses = errors(pose, moment, targets) if pose else None
@@ -72,15 +74,13 @@ def test_a_sweep_says_how_much_it_has_seen_and_then_gives_a_pose_that_no_frame_w
     assert "% of the liver has been seen" in reasons[0]
     assert len(last) >= 0.9 * RATE_HZ and np.mean(last) < 6
     assert pose.figures["seen_share"] > 0.2 and pose.figures["seen_share"] * pose.figures["visible_share"] < 0.1
-    assert play(Player(pipeline, LiveSettings()), moments[-1]) is None
+    assert play(Player(pipeline, LiveSettings()), sweep[-1]) is None
 
 
-def test_a_liver_that_is_only_in_the_map_gets_no_pose(pipeline, demo_body, move):
+def test_a_liver_that_is_only_in_the_map_gets_no_pose(pipeline, sweep):
     player = Player(pipeline, LiveSettings())
     player.search, search = lambda *_: None, player.search
-    for moment in islice(
-        laparoscope_path("sweep", demo_body.surface, demo_body.anterior, move, np.random.default_rng(1)), 45
-    ):
+    for moment in sweep[:45]:
         play(player, moment)
     player.search = search
     aside = moment.T_fixed_camera @ rigid(np.diag([1.0, -1, -1]), np.zeros(3))
@@ -199,7 +199,7 @@ def test_what_is_recalled_fades_as_a_kalman_filter_says_and_one_view_never_adds_
         np.testing.assert_allclose(np.linalg.solve(each.information, -each.slope), mean, atol=1e-5)
 
 
-def test_the_bounds_while_tracking_are_scaled_to_what_streams_show(pipeline, demo_bundle, demo_body, move):
+def test_the_bounds_while_tracking_are_scaled_to_what_streams_show(pipeline, demo_body, move):
     ratios = np.abs(np.random.default_rng(0).normal(size=(30, 8, 50)))
     ratios[3] = np.nan
     calibration, figures = calibrate_tracking(Calibration(), {"errors_mm": 5 * ratios, "bounds_mm": 5 + 0 * ratios})
@@ -207,10 +207,10 @@ def test_the_bounds_while_tracking_are_scaled_to_what_streams_show(pipeline, dem
 
     player = Player(pipeline, NO_CHECKS)
     usual = play(player, scope(demo_body, move, True)(0, 0.5, 170))
-    own, tracker = pipeline.registrar.calibration, player.follower._tracker
+    own, following = pipeline.registrar.calibration, player.follower._tracker
     try:
         pipeline.registrar.calibration = own._replace(tracking_scale=1.5 * own.tracking_scale)
-        tracker.refresh()
+        following.refresh()
     finally:
         pipeline.registrar.calibration = own
-    np.testing.assert_allclose(tracker.pose.estimate.covariance, 1.5**2 * usual.estimate.covariance)
+    np.testing.assert_allclose(following.pose.estimate.covariance, 1.5**2 * usual.estimate.covariance)

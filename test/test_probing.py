@@ -90,7 +90,7 @@ def test_points_on_a_tumours_rim_bring_it_home(demo_bundle, case, before):
     assert 1.5 < probed.estimate.error_bound_mm(centre)[0] < 0.6 * before.error_bound_mm(centre)[0]
 
 
-def test_one_landmark_chooses_between_poses_that_a_view_leaves_open(pipeline, demo_bundle, demo_body, move):
+def test_two_landmarks_choose_between_poses_that_a_view_leaves_open(pipeline, demo_bundle, demo_body, move):
     marks, settled = demo_bundle.anatomy.landmarks, 0
     for seed in range(12):
         view = patch_case(demo_body.surface, demo_body.anterior, move, False, np.random.default_rng(seed))

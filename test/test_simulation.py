@@ -126,8 +126,8 @@ def test_deformations_repeat_within_a_split_and_never_across_splits(demo_body):
         return deform(demo_body, ["paper"], seed, split, index).displacements.tobytes()
 
     places = [(seed, split, 1 - seed) for seed in (0, 1) for split in ("train", "validation", "test")]
-    assert len({made(*place) for place in places}) == len(places)
-    assert made(0, "test", 1) == made(0, "test", 1)
+    found = {made(*place) for place in places}
+    assert len(found) == len(places) and made(*places[0]) in found
 
 
 def test_a_broken_mesh_deforms_like_the_whole_one(demo_bundle, tmp_path):
