@@ -27,7 +27,7 @@ class TrainingSettings:
     queries: int = 2048
     learning_rate: float = 1e-4
     muon_rate: float = 0.0  # for the wide matrices; 0: Adam trains them too
-    blend: bool = False  # draw each deformation as a random blend of two
+    augment: bool = False  # blend and scale the simulated deformations, and add dents and waves
     anneal: bool = False  # warm up, clip the gradient, and bring the rates down to zero
     position_weight: float = 0.0  # per mm, of the loss on pre-operative positions, beside the occupancy's
 
@@ -43,7 +43,14 @@ _SMALL = replace(_SMALL, headings=12, encoded_points=24)
 _TINY = replace(_SMALL, points=48, neighbours=6, edge_width=4, encoder_width=4, latent=4)
 _TINY = replace(_TINY, decoder_width=32, decoder_blocks=1, matcher_width=32, corrections=1, headings=6)
 _QUICK = TrainingSettings(
-    steps=2000, batch=32, queries=32, learning_rate=3e-3, muon_rate=6e-3, blend=True, anneal=True, position_weight=0.05
+    steps=2000,
+    batch=32,
+    queries=32,
+    learning_rate=3e-3,
+    muon_rate=6e-3,
+    augment=True,
+    anneal=True,
+    position_weight=0.05,
 )
 DESIGNS = {  # of each preset
     "cpu": Design(_SMALL, _QUICK),

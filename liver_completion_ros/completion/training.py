@@ -10,6 +10,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 
+from liver_completion_ros.completion.augmentation import augmented, displacements
 from liver_completion_ros.completion.network import SCALE_MM, OccupancyNetwork, VnOccNet
 from liver_completion_ros.completion.optimiser import Muon
 from liver_completion_ros.completion.settings import NetworkSettings, TrainingSettings
@@ -51,7 +52,6 @@ class Trainer:
             self._optimisers.append(Muon(matrices, settings.muon_rate))
         # For each step: both training figures, and the validation's or NaN.
         self._log = torch.full((settings.steps, 3), torch.nan, device=device)
-        self._steps_done = 0
 
     def train(self, samples: dict[str, np.ndarray], checkpoint: Path, report: Callable[[int], None]) -> None:
         """Goes on from `checkpoint` if it exists, with the same result as an unbroken run. `report` gets each step.
@@ -73,7 +73,6 @@ class Trainer:
             if time.monotonic() - saved_at > _CHECKPOINT_EVERY_S or step == steps - 1:
                 self._save(checkpoint, step + 1)
                 saved_at = time.monotonic()
-            self._steps_done = step + 1
             report(step + 1)
 
     @property
@@ -83,7 +82,7 @@ class Trainer:
     @property
     def occupancy_losses(self) -> np.ndarray:
         """Of each step so far."""
-        return self._log[: self._steps_done, 0].cpu().numpy()
+        return self._log[self._log[:, 0].isfinite(), 0].cpu().numpy()
 
     @property
     def curves(self) -> dict[str, list[float]]:
@@ -120,11 +119,13 @@ class Trainer:
 
         seen = data["views"][drawn(len(data["views"]), batch)]
         preop = data["queries"][drawn(len(data["queries"]), batch, self._settings.queries)]
-        first, second = data["warps"][drawn(len(data["warps"]), 2, batch)]
-        angles = self._sent(self._settings.blend * rng.normal(0, 0.7, (batch, 1, 1, 1, 1)).astype(np.float32))
-        moved = _warped(torch.cat([seen, preop], 1), angles.cos() * first + angles.sin() * second, data["corners"])
+        at_rest, pairs = torch.cat([seen, preop], 1), drawn(len(data["warps"]), 2, batch)
+        moves = displacements(at_rest, data["warps"][pairs[0]], data["corners"])
+        if self._settings.augment:
+            others = displacements(at_rest, data["warps"][pairs[1]], data["corners"])
+            moves = augmented(at_rest, moves, others, seen, data["upright"][:, 2], rng)
         turns = self._sent(random_rotations(self._rotations, batch, rng).astype(np.float32))
-        points, queries = (moved @ turns).split([seen.shape[1], preop.shape[1]], 1)
+        points, queries = ((at_rest + moves) @ turns).split([seen.shape[1], preop.shape[1]], 1)
         # So that a patch is also learnt in the frames next to its nearest.
         upright = Rotation.from_rotvec(rng.normal(0, _TILT_RAD, (batch, 3))).as_matrix().astype(np.float32)
         encoding = self.network.encode(points, turns.mT @ self._sent(upright) @ data["upright"].roll(1, 1))
@@ -158,8 +159,3 @@ class Trainer:
             optimiser.load_state_dict(state)
         self._log = tensors["log"].to(self._device)
         return int(tensors["steps_done"])
-
-
-def _warped(points: Tensor, warps: Tensor, corners: Tensor) -> Tensor:
-    grid = (2 * (points - corners[0]) / (corners[1] - corners[0]) - 1)[:, None, None]
-    return points + nn.functional.grid_sample(warps, grid, padding_mode="border", align_corners=True)[:, :, 0, 0].mT
