@@ -19,6 +19,7 @@ from scipy.spatial import KDTree
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.geometry.threads import one_blas_thread
 from liver_completion_ros.geometry.transforms import apply, invert
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.patient.probe import Probe
@@ -29,7 +30,6 @@ from liver_completion_ros.registration.registrar import Registrar, Registration
 from liver_completion_ros.registration.search.goicp import GoIcpResult
 from liver_completion_ros.registration.search.icp import icp_many
 from liver_completion_ros.registration.settings import Calibration, RegistrationOptions
-from liver_completion_ros.registration.threads import one_blas_thread
 from liver_completion_ros.registration.verdict import Reason, refusal
 from liver_completion_ros.segmentation.candidates import DENSE_POINTS, Segments, explained_points
 
@@ -61,8 +61,12 @@ class Pipeline:
             placed = apply(icp_many(some, field, T_preop_scan[None], 20, 0.1)[0][0], some)
             return explained_points(len(points), field(placed), 6.0)
 
-        candidates = [segments.points_of(group) for group in segments.candidates]
-        return max(candidates, key=likeness) if len(candidates) > 1 else candidates[0]
+        candidates = sorted(map(segments.points_of, segments.candidates), key=len, reverse=True)
+        best, most = candidates[0], likeness(candidates[0]) if len(candidates) > 1 else 0.0
+        for points in candidates[1:]:
+            if len(points) > most and (own := likeness(points)) > most:  # None explains more points than it has.
+                best, most = points, own
+        return best
 
     def complete(self, liver: np.ndarray, mesh: bool = False) -> Completion:
         """The network's answer that these points bear out best. It may be empty."""

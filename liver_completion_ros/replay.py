@@ -29,7 +29,8 @@ from liver_completion_ros.reports.live_sight import live_sight
 from liver_completion_ros.reports.overlay import Sight
 from liver_completion_ros.reports.replay import Record, ReplayReport
 
-POSES, TARGETS, PROBE, REPORT, BAG = RESULTS = "poses.csv", "targets.csv", "probe.csv", "report.html", "poses_bag"
+TARGETS, PROBE, REPORT, BAG = "targets.csv", "probe_residuals.csv", "report.html", "poses_bag"
+RESULTS = "poses.csv", TARGETS, PROBE, REPORT, BAG
 FIGURES = ("mean_bound_mm", "visible_share", "see_through_share", "misfit_mm", "noise_mm")
 MARKER_PERIOD_S = 1.0
 _MOST_NOTES = 10

@@ -12,10 +12,10 @@ from liver_completion_ros.cli.evaluate import evaluate
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.accuracy import trials_of
 from liver_completion_ros.evaluation.measured_rows import MeasuredScan, read_truth
+from liver_completion_ros.geometry import threads as kernel_threads
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.io.exports import ply_bytes
-from liver_completion_ros.registration import threads as kernel_threads
 from liver_completion_ros.registration.search import pygoicp
 
 NAME = "DoeJane"

@@ -7,9 +7,9 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.geometry import threads
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance, random_rigid, rigid, unit
-from liver_completion_ros.registration import threads
 from liver_completion_ros.registration.search import goicp, pygoicp
 from liver_completion_ros.registration.search.goicp import go_icp
 from liver_completion_ros.registration.search.goicp_bounds import Bounder, _bound_box

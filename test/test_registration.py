@@ -17,7 +17,8 @@ from liver_completion_ros.registration.dents import Dent
 from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.estimator import Estimator, Hypothesis
-from liver_completion_ros.registration.gauss_newton import Linearised, inverse_root, weigh
+from liver_completion_ros.registration.gauss_newton import Linearised, weigh
+from liver_completion_ros.registration.least_squares import inverse_root
 from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
 from liver_completion_ros.registration.registrar import Registrar

@@ -91,7 +91,7 @@ def test_a_sweep_gives_the_named_targets_in_the_fixed_frame(swept, sweep, demo_b
 
 
 def test_recorded_probe_points_are_fitted_and_a_wrong_one_is_left_out(swept):
-    rows = table(swept / "probe.csv")
+    rows = table(swept / "probe_residuals.csv")
     assert [(row["name"], row["used"]) for row in rows] == [("hilum", "True"), ("dome", "False"), ("biopsy", "True")]
     assert float(rows[0]["residual_mm"]) < 5 and float(rows[1]["residual_mm"]) == pytest.approx(52, abs=6)
     assert "left out: dome" in table(swept / "poses.csv")[-1]["reason"]

@@ -46,8 +46,8 @@ def benchmark(
     names = [name for name in PARTS if name in asked or ("all" in asked and name != "soak")]
 
     from liver_completion_ros.evaluation.benchmarks.suite import Benchmarks
+    from liver_completion_ros.geometry.threads import THREADS
     from liver_completion_ros.patient.bundle import demo_bundle_path, load_bundle
-    from liver_completion_ros.registration.threads import THREADS
 
     path = bundle or demo_bundle_path()
     patient = load_bundle(path)

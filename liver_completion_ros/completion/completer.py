@@ -10,14 +10,14 @@ from liver_completion_ros.completion.device import choose_device
 from liver_completion_ros.completion.mise import extract_surface
 from liver_completion_ros.completion.network import Encoding, OccupancyNetwork, VnOccNet
 from liver_completion_ros.completion.settings import NetworkSettings
-from liver_completion_ros.geometry.clouds import Completion, condense, spread_evenly
+from liver_completion_ros.geometry.clouds import Completion, condense, distinct, spread_evenly
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, own_frame
 from liver_completion_ros.patient.bundle import Bundle
 
 THRESHOLD_LOGIT = float(np.log(0.4 / 0.6))  # the paper's occupancy threshold of 0.4
 COMPLETED_POINTS = 1000
-FINE, COARSE = (32, 2), (16, 1)  # MISE's first cells and its refinements: 128^3 and 32^3
+FINE, COARSE = (32, 2), (8, 2)  # MISE's first cells and its refinements: 128^3 and 32^3
 _LEAST_POINTS = 32
 _SAME_MM, _MOST_ANSWERS, _FEW_HEADINGS = 10.0, 6, 6
 _USUALLY_OFF_MM = 2.0  # a point of a deformed liver, from its best rigid fit
@@ -70,13 +70,11 @@ class Completer:
             return encoding
         matches = encoding.matches[-1].cpu().numpy() + self.bundle.field.centre
         apart_mm = np.linalg.norm(matches[:, None, :8] - matches[:, :8], axis=-1).mean(axis=-1)
-        votes, answers = np.exp(-apart_mm / _SAME_MM).sum(axis=1), list[int]()
-        for index in np.argsort(-votes):
-            if len(answers) < _MOST_ANSWERS and (apart_mm[index, answers] > _SAME_MM).all():
-                answers.append(index)
+        votes = np.exp(-apart_mm / _SAME_MM).sum(axis=1)
+        answers = (order := np.argsort(-votes))[distinct(matches[order, :8], _SAME_MM, _MOST_ANSWERS)]
         poses = np.array([fit_rigid(patch, matches[index]) for index in answers])
         rigid_fits = (-np.log1p((self.bundle.field(apply(T, patch)) / _USUALLY_OFF_MM) ** 2).sum() for T in poses)
-        weights = weigh(poses) if weigh else np.fromiter(rigid_fits, float)
+        weights = weigh(poses) if weigh and len(poses) > 1 else np.fromiter(rigid_fits, float)
         return encoding.only(answers[np.argmax(weights + _PER_VOTE * np.log(votes[answers]))])
 
     @torch.inference_mode()

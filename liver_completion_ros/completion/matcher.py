@@ -28,8 +28,8 @@ class PointNet(nn.Module):
         x = self.lift(features)
         for local, shared, back in zip(self.local, self.shared, self.back, strict=True):
             hidden = local(x)
-            code = shared(hidden.max(1).values)
-            x = x + back((hidden + code[:, None]).relu())
+            code = shared(hidden.max(1).values if self.training else hidden.amax(1))
+            x = x + back((hidden + code[:, None]).relu_())
         return self.out(x).float(), code.float()
 
 
@@ -87,14 +87,17 @@ def patch_frames(points: Tensor, headings: int) -> Tensor:
 
 @torch.no_grad()
 def local_normals(points: Tensor, neighbours: Tensor, up: Tensor) -> Tensor:
-    """The least eigenvector of the neighbours' scatter S: inverse iteration, with adj S for its inverse."""
+    """The least eigenvector of the neighbours' scatter S: inverse iteration, with adj S for its inverse.
+
+    `up` is (batch, frames, 3), and the result (batch * frames, n, 3).
+    """
     around = neighbours - neighbours.mean(2, keepdim=True)
     scatter = around.mT @ around
     adjugate = torch.linalg.cross(scatter.roll(-1, -2), scatter.roll(-2, -2))
-    normals = up[:, None] + points
+    normals = up[:, None] + points[:, :, None]
     for _ in range(2):
-        normals = nn.functional.normalize((adjugate * normals[..., None, :]).sum(-1), dim=-1, eps=1e-20)
-    return normals
+        normals = nn.functional.normalize(normals @ adjugate, dim=-1, eps=1e-20)
+    return normals.transpose(1, 2).flatten(0, 1)
 
 
 @torch.no_grad()

@@ -76,11 +76,10 @@ class OccupancyNetwork(nn.Module, ABC):
         if upright is not None:
             nearest = (frames * upright[:, None]).sum((2, 3)).argmax(1)
             frames = frames.take_along_dim(nearest[:, None, None, None], 1)
-        centroid, points, neighbours, latent, description = (
-            each.repeat_interleave(frames.shape[1], 0) if upright is None else each
-            for each in (centroid, points, neighbours, latent, description)
+        normals, axes = local_normals(points, neighbours, frames[..., 0]), frames.flatten(0, 1)
+        centroid, points, latent, description = (
+            each.repeat_interleave(frames.shape[1], 0) for each in (centroid, points, latent, description)
         )
-        normals = local_normals(points, neighbours, (axes := frames.flatten(0, 1))[..., 0])
         features = torch.cat(self._describe_points(points, normals, axes, latent), -1)
         matches, pose, code = self.matcher(points, normals, features, self.known)
         context = self.context(torch.cat([description, code], -1))[:, None]

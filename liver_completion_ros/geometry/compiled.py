@@ -59,15 +59,3 @@ compiled = kernel(fastmath=True, error_model="numpy")
 helper = kernel(fastmath=True, error_model="numpy", _nrt=False)
 inlined = kernel(fastmath=True, error_model="numpy", _nrt=False, forceinline=True)
 f32: Any = np.float32  # numba widens to 64 bits at any plain literal; to mypy these are all floats
-
-
-@inlined
-def arg_least(values: np.ndarray, sign: int) -> int:
-    """`np.argmin(sign * values)` for float32 values of zero or more, in a form that vectorises.
-
-    Such floats order as their bits do. With the index in the bits below, the search is a plain minimum.
-    """
-    bits, least = values.view(np.int32), np.int64(2**62)
-    for i in range(len(bits)):
-        least = min(least, sign * np.int64(bits[i]) << 24 | i)
-    return int(least & 0xFFFFFF)

@@ -75,7 +75,7 @@ def not_stray(points: np.ndarray, viewpoint: np.ndarray, neighbours: int) -> np.
     spacing = float(np.median(_neighbour_distances(np.ascontiguousarray(points.T), probes)))
     radius = max(OUTLIER_RADIUS_IN_SPACINGS * spacing, MIN_OUTLIER_RADIUS_MM)
     usual_range = max(float(np.median(np.linalg.norm(probes - viewpoint, axis=1))), radius)
-    return _has_neighbours(points, viewpoint, radius, usual_range, neighbours)
+    return has_neighbours(points, viewpoint, radius, usual_range, neighbours)
 
 
 @compiled
@@ -96,9 +96,10 @@ def _neighbour_distances(xyz: np.ndarray, probes: np.ndarray) -> np.ndarray:
 
 
 @kernel()
-def _has_neighbours(
+def has_neighbours(
     points: np.ndarray, viewpoint: np.ndarray, radius: float, usual_range: float, wanted: int
 ) -> np.ndarray:
+    """Which points have `wanted` others within the radius, which grows with the range beyond the usual."""
     cells = np.floor(points / radius).astype(np.int64)
     first, following = np.full(1 << 16, -1, np.int32), np.empty(len(points), np.int32)
     for i in range(len(points)):

@@ -7,7 +7,7 @@ from scipy import ndimage
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.transforms import frame_along, unit
+from liver_completion_ros.geometry.transforms import frame_along, lengths, unit
 
 _POINTS_IN_A_CELL, _MOST_CELLS_ACROSS = 2.5, 400
 _STEEPEST_SLOPE, _LEAST_JUMP_MM = 3.5, 6.0
@@ -23,19 +23,20 @@ class View:
     @cached_property
     def _rays(self) -> tuple[KDTree, np.ndarray]:
         ways, ranges = polar(thin(self._points, 16_000) - self.viewpoint)
-        return KDTree(ways, balanced_tree=False), ranges
+        return KDTree(ways, balanced_tree=False), np.append(ranges, -np.inf)  # The last is for a query that finds none.
 
-    def see_through_share(self, places: np.ndarray, normals: np.ndarray) -> float:
-        """Of a surface's places that face the camera and are not hidden, those that it sees far behind."""
+    def see_through_share(self, places: np.ndarray, normals: np.ndarray) -> np.ndarray:
+        """Of each surface's places (..., n, 3) that face the camera and are not hidden, those that it sees far behind."""
         (seen_ways, seen_ranges), (ways, ranges) = self._rays, polar(places - self.viewpoint)
-        facing = (ways * normals).sum(axis=1) < -0.3
-        gaps, nearest = seen_ways.query(ways[facing], distance_upper_bound=3.0 / np.median(ranges))
-        drops_mm = seen_ranges[nearest[np.isfinite(gaps)]] - ranges[facing][np.isfinite(gaps)]
-        return float((drops_mm > JUMP_MM).sum() / max((drops_mm > -JUMP_MM).sum(), 1))
+        facing, drops_mm = np.einsum("...i,...i->...", ways, normals) < -0.3, np.full(ranges.shape, -np.inf)
+        nearest = seen_ways.query(ways[facing], distance_upper_bound=3.0 / np.median(ranges))[1]
+        drops_mm[facing] = seen_ranges[nearest] - ranges[facing]
+        return (drops_mm > JUMP_MM).sum(axis=-1) / np.maximum((drops_mm > -JUMP_MM).sum(axis=-1), 1)
 
 
 def polar(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return unit(vectors), np.linalg.norm(vectors, axis=1)
+    ranges = lengths(vectors)
+    return vectors / np.maximum(ranges, 1e-12)[..., None], ranges
 
 
 class RangeImage:

@@ -7,11 +7,12 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 Move = Callable[[np.ndarray], np.ndarray]  # any map of points, rigid or not
+_IDENTITY = np.eye(4)
 _CROSS = np.cross(np.eye(3), np.eye(3)[:, None]).reshape(3, 9)
 
 
 def rigid(rotation: np.ndarray, translation: np.ndarray) -> np.ndarray:
-    T = np.eye(4)
+    T = _IDENTITY.copy()
     T[:3, :3] = rotation
     T[:3, 3] = translation
     return T
@@ -46,12 +47,17 @@ def random_rigid(rng: np.random.Generator, reach_mm: float = 300.0) -> np.ndarra
 
 def mean_distance(a: np.ndarray, b: np.ndarray) -> float:
     """The mean distance between paired points: the target registration error, where they are targets."""
-    return float(np.linalg.norm(a - b, axis=-1).mean())
+    return float(lengths(a - b).mean())
+
+
+def lengths(vectors: np.ndarray) -> np.ndarray:
+    """Along the last axis, several times as fast as `np.linalg.norm`."""
+    return np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
 
 
 def unit(vectors: np.ndarray) -> np.ndarray:
     """Vectors scaled to length one along the last axis; a zero vector stays zero."""
-    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-12)
+    return vectors / np.maximum(lengths(vectors)[..., None], 1e-12)
 
 
 def cross_matrices(vectors: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ import numpy as np
 
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.geometry.clouds import Completion
+from liver_completion_ros.geometry.threads import one_blas_thread
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
 from liver_completion_ros.live.attached import AttachedProbe
 from liver_completion_ros.live.blend import Pose
@@ -26,7 +27,6 @@ from liver_completion_ros.patient.anatomy import Landmarks
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.registrar import Registrar, Registration
-from liver_completion_ros.registration.threads import one_blas_thread
 from liver_completion_ros.registration.verdict import SHOW_MORE, Reason, Verdict
 
 KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera

@@ -27,7 +27,11 @@ def align(
     some = thin(some[image.locate(apply(T_expected, points[some]))[0]], _POINTS)
     if len(some) < _LEAST_POINTS:
         return Alignment(T_expected, np.inf)
-    points, normals, prior = points[some], unit(normals[some]), np.diag(np.repeat(error[:2], 3) ** -2.0)
+    points, normals, prior = (
+        points[some],
+        unit(normals[some]),
+        np.diag(np.repeat([error.turn_rad, error.shift_mm], 3) ** -2.0),
+    )
     T, pivot = T_expected, apply(T_expected, points.mean(axis=0))
     down, across = (
         np.cos(np.outer(np.arange(n) + 0.5, k) * np.pi / n) for n, k in zip(image.shape, _WAVES.T, strict=True)

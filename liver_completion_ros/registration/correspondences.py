@@ -1,13 +1,13 @@
 """Finds, for each scanned point, the place on the deformed liver that it was measured from."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_matrix
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import spread_evenly
-from liver_completion_ros.geometry.compiled import arg_least, compiled, f32, helper, inlined
+from liver_completion_ros.geometry.compiled import compiled, f32, helper, inlined
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import unit
@@ -15,6 +15,9 @@ from liver_completion_ros.registration.prior import Prior
 
 _FACET_MM = 3.5  # how far a vertex's tangent plane stands for the surface
 _HIDDEN_COST_MM2 = 400.0
+_HUBS, _NEIGHBOURS, _INDEX_BITS, _SETTLED = 768, 16, 1023, -2
+_NO_COST: Any = np.int32(2**31 - 1)
+_Six = tuple[float, float, float, float, float, float]  # a place and a direction
 
 
 class Model(NamedTuple):
@@ -24,17 +27,17 @@ class Model(NamedTuple):
     normals: np.ndarray  # (v, 3)
     vertex_modes: np.ndarray  # (v, 3, modes)
     normal_modes: np.ndarray  # (v, 3, modes)
-    neighbours: np.ndarray  # (v, k)
+    neighbours: np.ndarray  # (v, k), each among its own
     hubs: np.ndarray  # evenly spread vertices, from which a walk can reach any other
-    hub_columns: np.ndarray  # (6, hubs): their places and normals
+    table: np.ndarray  # (v, 6): the places and normals again, small enough to stay in the cache
+    hub_columns: np.ndarray  # (6, hubs): the hubs' rows of that
 
 
 class _Out(NamedTuple):
     distances: np.ndarray
     directions: np.ndarray
-    at_rest: np.ndarray  # This and the next two are scratch.
-    normal: np.ndarray
-    costs: np.ndarray
+    at_rest: np.ndarray  # This and the next are scratch.
+    targets: np.ndarray
 
 
 def build_model(prior: Prior, field: DistanceField) -> Model:
@@ -44,15 +47,15 @@ def build_model(prior: Prior, field: DistanceField) -> Model:
     reach = prior.grid.spacing_mm / 3
     changes = (prior.modes_at(vertices + step) - prior.modes_at(vertices - step) for step in reach * np.eye(3))
     slopes = [np.einsum("vi,vik->vk", normals.astype(np.float32), each) for each in changes]
-    hubs = spread_evenly(vertices, 768)
+    hubs = np.resize(spread_evenly(vertices, _HUBS), _HUBS)
     vertex_modes, normal_modes = prior.modes_at(vertices), np.stack(slopes, axis=1) / np.float32(-2 * reach)
     for column, heights in enumerate(_smear(prior.surface, normals), 1):
         vertex_modes[..., column] = heights[:, None] * normals
         smeared = prior.surface.with_vertices(vertices + 0.1 * vertex_modes[..., column])
         normal_modes[..., column] = np.clip((smeared.vertex_normals - prior.surface.vertex_normals) / 0.1, -0.7, 0.7)
-    neighbours = KDTree(vertices).query(vertices, 17)[1][:, 1:].astype(np.int32)
-    columns = np.ascontiguousarray(np.hstack([vertices, normals])[hubs].T, dtype=np.float32)
-    return Model(vertices, normals, vertex_modes, normal_modes, neighbours, hubs, columns)
+    neighbours = KDTree(vertices).query(vertices, _NEIGHBOURS)[1].astype(np.uint32)
+    table = np.hstack([vertices, normals], dtype=f32)
+    return Model(vertices, normals, vertex_modes, normal_modes, neighbours, hubs, table, table[hubs].T.copy())
 
 
 def _smear(surface: Surface, normals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -75,37 +78,51 @@ def match(
     `under` holds each point's vertex (-1 at first) and is updated. Vertices turned away from `facing` cost extra,
     so that a thin lobe is not matched from behind. Unless `afresh`, the search only walks on from the last vertex.
     """
-    out = _Out(np.empty(len(points)), np.empty((len(points), 3)), np.empty(3), np.empty(3), model.hubs.astype(f32))
-    _match(model, points, a.astype(f32), facing, under, afresh, out)
+    out = _Out(np.empty(len(points)), np.empty_like(points), np.empty_like(points), under.copy())
+    _find(model, points, a.astype(f32), facing, under, afresh, out)
+    _measure(model, a.astype(f32), under, out)
     return out.distances, out.directions
 
 
 @helper
-def _match(
-    model: Model, points: np.ndarray, a32: np.ndarray, facing: np.ndarray, under: np.ndarray, afresh: bool, out: _Out
+def _find(
+    model: Model, points: np.ndarray, a: np.ndarray, facing: np.ndarray, under: np.ndarray, afresh: bool, out: _Out
 ) -> None:
-    distances, directions, at_rest, normal, costs = out
+    """Each step is a loop of its own, so that many points wait for their modes from memory at once."""
+    at_rest, targets = out.at_rest, out.targets
     for i in range(len(points)):
-        vertex = under[i]
-        _take_back(model, points[i], vertex, a32, at_rest)
-        if afresh or vertex < 0:
-            hub = _walk(model, _best_hub(model, at_rest, facing, costs), at_rest, facing)
-            if vertex < 0 or _cost(model, hub, at_rest, facing) < _cost(model, vertex, at_rest, facing):
-                vertex = hub
-        for _ in range(3):
-            vertex = _walk(model, vertex, at_rest, facing)
-            if vertex == under[i]:
-                break
-            under[i] = vertex
-            _take_back(model, points[i], vertex, a32, at_rest)
+        _take_back(model, points, i, under[i], a, at_rest)
+    for walk in range(3):
+        for i in range(len(points)):
+            if targets[i] == _SETTLED:
+                continue
+            point = f32(at_rest[i, 0]), f32(at_rest[i, 1]), f32(at_rest[i, 2])
+            query, start = (*point, f32(facing[0]), f32(facing[1]), f32(facing[2])), under[i]
+            if walk == 0 and (afresh or start < 0):
+                hub = _walk(model, _best_hub(model, query), query)
+                if start < 0 or _cost(_row(model.table, hub), query) < _cost(_row(model.table, start), query):
+                    start = hub
+            vertex = _walk(model, start, query)
+            targets[i] = _SETTLED if vertex == under[i] else vertex
+        for i in range(len(points)):
+            if targets[i] != _SETTLED:
+                under[i] = targets[i]
+                _take_back(model, points, i, under[i], a, at_rest)
 
+
+@helper
+def _measure(model: Model, a: np.ndarray, under: np.ndarray, out: _Out) -> None:
+    distances, normals, offsets = out.distances, out.directions, out.at_rest
+    for i in range(len(under)):
+        for axis in range(3):
+            normals[i, axis] = model.normals[under[i], axis] + _blend(model.normal_modes, under[i], axis, a)
+            offsets[i, axis] -= model.vertices[under[i], axis]
+    for i in range(len(under)):
         length = height = offset_squared = 0.0
         for axis in range(3):
-            normal[axis] = model.normals[vertex, axis] + _blend(model.normal_modes, vertex, axis, a32)
-            at_rest[axis] -= model.vertices[vertex, axis]
-            length += normal[axis] ** 2
-            height += normal[axis] * at_rest[axis]
-            offset_squared += at_rest[axis] ** 2
+            length += normals[i, axis] ** 2
+            height += normals[i, axis] * offsets[i, axis]
+            offset_squared += offsets[i, axis] ** 2
         length = np.sqrt(length) + 1e-9
         height /= length
         # Past an edge the tangent plane is no longer the surface: the way to its rim counts too.
@@ -115,7 +132,7 @@ def _match(
         along = beyond / sideways / distances[i] if beyond > 0 else 0.0
         across = height / distances[i] - along * height if beyond > 0 else 1.0
         for axis in range(3):
-            directions[i, axis] = across * normal[axis] / length + along * at_rest[axis]
+            out.directions[i, axis] = across * normals[i, axis] / length + along * offsets[i, axis]
 
 
 @inlined
@@ -127,40 +144,42 @@ def _blend(modes: np.ndarray, vertex: int, axis: int, a: np.ndarray) -> np.float
 
 
 @inlined
-def _take_back(model: Model, point: np.ndarray, vertex: int, a: np.ndarray, out: np.ndarray) -> None:
+def _take_back(model: Model, points: np.ndarray, i: int, vertex: int, a: np.ndarray, out: np.ndarray) -> None:
     """Undoes the deformation, as it is at the point's vertex."""
     for axis in range(3):
-        out[axis] = point[axis] - (_blend(model.vertex_modes, vertex, axis, a) if vertex >= 0 else 0.0)
+        out[i, axis] = points[i, axis] - (_blend(model.vertex_modes, vertex, axis, a) if vertex >= 0 else 0.0)
 
 
 @inlined
-def _cost(model: Model, vertex: int, point: np.ndarray, facing: np.ndarray) -> float:
-    squared, hidden = 0.0, -0.35
-    for axis in range(3):
-        squared += (model.vertices[vertex, axis] - point[axis]) ** 2
-        hidden -= model.normals[vertex, axis] * facing[axis]
-    return squared + _HIDDEN_COST_MM2 * max(hidden, 0.0) ** 2
+def _walk(model: Model, vertex: int, query: _Six) -> int:
+    """Downhill, from neighbour to neighbour."""
+    last = _NO_COST
+    while True:
+        least = _NO_COST
+        for k in range(_NEIGHBOURS):
+            least = min(least, np.int32(_cost(_row(model.table, model.neighbours[vertex, k]), query) | k))
+        if least & _INDEX_BITS == 0 or least >= last:
+            return vertex
+        last, vertex = np.int32(least & ~_INDEX_BITS), np.int64(model.neighbours[vertex, least & _INDEX_BITS])
 
 
 @inlined
-def _walk(model: Model, vertex: int, point: np.ndarray, facing: np.ndarray) -> int:
-    least, last = _cost(model, vertex, point, facing), -1
-    while vertex != last:
-        last = vertex
-        for k in range(model.neighbours.shape[1]):
-            cost = _cost(model, model.neighbours[last, k], point, facing)
-            if cost < least - 1e-9:
-                least, vertex = cost, model.neighbours[last, k]
-    return vertex
+def _best_hub(model: Model, query: _Six) -> int:
+    least, rows = _NO_COST, model.hub_columns.T
+    for k in range(_HUBS):
+        least = min(least, np.int32(_cost(_row(rows, k), query) | k))
+    return model.hubs[least & _INDEX_BITS]
 
 
-@helper
-def _best_hub(model: Model, point: np.ndarray, facing: np.ndarray, costs: np.ndarray) -> int:
-    """`_cost` for every hub, in a form that vectorises."""
-    columns, f = model.hub_columns, f32
-    x, y, z, fx, fy, fz = f(point[0]), f(point[1]), f(point[2]), f(facing[0]), f(facing[1]), f(facing[2])
-    for h in range(len(costs)):
-        hidden = max(f(-0.35) - columns[3, h] * fx - columns[4, h] * fy - columns[5, h] * fz, f(0))
-        dx, dy, dz = columns[0, h] - x, columns[1, h] - y, columns[2, h] - z
-        costs[h] = dx * dx + dy * dy + dz * dz + f(_HIDDEN_COST_MM2) * hidden * hidden
-    return model.hubs[arg_least(costs, 1)]
+@inlined
+def _row(table: np.ndarray, k: int) -> _Six:
+    return table[k, 0], table[k, 1], table[k, 2], table[k, 3], table[k, 4], table[k, 5]
+
+
+@inlined
+def _cost(vertex: _Six, query: _Six) -> int:
+    """As its bits, which order as it does. With an index in the lowest, a search is a minimum, and vectorises."""
+    dx, dy, dz = vertex[0] - query[0], vertex[1] - query[1], vertex[2] - query[2]
+    hidden = max(f32(-0.35) - vertex[3] * query[3] - vertex[4] * query[4] - vertex[5] * query[5], f32(0))
+    bits = f32(dx * dx + dy * dy + dz * dz + f32(_HIDDEN_COST_MM2) * hidden * hidden).view(np.int32)
+    return bits & (_NO_COST - _INDEX_BITS)

@@ -10,10 +10,12 @@ Explanations differ only in their priors.
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
 from liver_completion_ros.geometry.compiled import f32
+from liver_completion_ros.geometry.threads import in_parallel
 from liver_completion_ros.geometry.transforms import invert, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.error_model import Fields
@@ -31,11 +33,12 @@ from liver_completion_ros.registration.gauss_newton import (
 from liver_completion_ros.registration.observations import RAY_SAMPLES_MM, Observations, Rays
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.settings import Explanation, Level, Settings
-from liver_completion_ros.registration.threads import in_parallel
 
 # The groups of unknowns after the pose, in their order. The first four are the deformation's coefficients.
 SCALE, SMEAR, BROAD, FINE, BIAS, _, BLOTCH, EDGE, BORDER, DENT, COVER, RELIEF = range(NOISE)
-_CAMERA, _LEARNT = [BIAS, SMOOTH, BLOTCH, EDGE, BORDER, DENT], [BROAD, FINE, SMOOTH, BLOTCH, EDGE, BORDER]
+_IS_CAMERAS = np.isin(np.arange(NOISE), [BIAS, SMOOTH, BLOTCH, EDGE, BORDER, DENT])
+_LEARNT = [BROAD, FINE, SMOOTH, BLOTCH, EDGE, BORDER]  # the groups whose scales the evidence sets
+_CARRIED, _NO_ANCHOR = np.array([*_LEARNT, NOISE]), Anchor(np.eye(4), np.zeros((0, 0)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +67,7 @@ class Fit(Hypothesis):
         """The one under each point."""
         return self.linearised.vertices[: len(self.inliers)]
 
-    @property
+    @cached_property
     def is_mirrored(self) -> bool:
         return bool(np.linalg.det(self.T_preop_scan) < 0)
 
@@ -164,20 +167,19 @@ class Estimator:
         self, start: Hypothesis, data: Data, priors: Priors, anchor: Anchor | None = None, linear: bool = False
     ) -> Fit:
         T_scan_centred, groups, state = rigid(np.eye(3), self.centre), priors.groups, priors.means.copy()
-        end, shared = len(groups) - data.fields.shape[1], np.isin(groups, _CAMERA)
+        end, shared, cover = len(groups) - data.fields.shape[1], _IS_CAMERAS[groups], groups.searchsorted(COVER)
         state[6 : min(end, 6 + len(start.coefficients))] = start.coefficients[: end - 6]
-        if start.errors is not None and len(start.errors) == shared.sum():
+        if start.errors is not None and len(start.errors) == np.count_nonzero(shared):
             state[shared] = start.errors
-        state[groups == COVER] = start.explanation.cover_mm[0] if start.cover_mm is None else start.cover_mm
-        state[groups == RELIEF] = 0  # Or the first step would take the points under it for outliers.
-        scales = np.append(priors.usual[len(priors.usual) // 2], self.level.wary_mm)
+        state[cover] = start.explanation.cover_mm[0] if start.cover_mm is None else start.cover_mm
+        state[cover + 1 :] = 0  # The relief: or the first step would take the points under it for outliers.
+        scales = np.concatenate([priors.usual[len(priors.usual) // 2], [self.level.wary_mm]])
         if len(start.scales):
-            scales[[*_LEARNT, NOISE]] = start.scales[[*_LEARNT, NOISE]]
-        anchor = anchor or Anchor(np.eye(4), np.zeros((0, 0)))
-        anchor = anchor._replace(T_preop_scan=anchor.T_preop_scan @ T_scan_centred)
+            scales[_CARRIED] = start.scales[_CARRIED]
+        anchor = anchor._replace(T_preop_scan=anchor.T_preop_scan @ T_scan_centred) if anchor else _NO_ANCHOR
         problem = self.model, data, priors, anchor, self._settings.noise, self.level, linear
         T = start.T_preop_scan @ T_scan_centred
         log_evidence, (T, state, scales), linearised = gauss_newton(*problem, Unknowns(T, state, scales))
-        cover_mm, dent_mm = state[groups == COVER][0], state[groups == DENT]
-        found = start.explanation, T @ invert(T_scan_centred), state[6:end], scales, state[shared], cover_mm
+        T_centred_scan, dent_mm = rigid(np.eye(3), -self.centre), state[groups == DENT]
+        found = start.explanation, T @ T_centred_scan, state[6:end], scales, state[shared], state[cover]
         return Fit(*found, log_evidence=log_evidence, dent_mm=dent_mm, pivot=T[:3, 3], linearised=linearised)

@@ -11,13 +11,14 @@ import numpy as np
 
 from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.registration.correspondences import Model, match
+from liver_completion_ros.registration.least_squares import inverse_root, normal_matrix, scaled, variances_of
 from liver_completion_ros.registration.observations import RAY_SAMPLES_MM, Rays
 from liver_completion_ros.registration.search.icp import advance
 from liver_completion_ros.registration.settings import Level, Noise
 
 SMOOTH, NOISE = 5, 12  # the smooth error's group; and the number of groups, whose scales the noise's follows
 _POSE_PRECISION = np.array([4.0, 4.0, 4.0, 1 / 50**2, 1 / 50**2, 1 / 50**2])  # all but flat: 0.5 rad and 50 mm
-_ROUNDING = 4e-6  # outweighs float32's error in the normal equations, so that they stay positive definite
+_SCOUTS = 32  # the points that tell at first which side the scan faces
 
 
 class Anchor(NamedTuple):
@@ -86,8 +87,8 @@ def gauss_newton(
     smooth = 1 + (prior.groups == SMOOTH).sum()  # with the bias
     vertices, facing, grade = np.full(len(data.samples), -1), np.zeros(3), len(prior.usual) // 2
     jacobian, precision, variances = np.empty((count, size), f32), np.empty(size), np.zeros(size)
-    placed = _turned(data.samples[:points], T) + T[:3, 3]
-    facing = _facing(match(model, placed, state[6:shape_end], facing, vertices[:points], True)[1])
+    placed = _placed(data.samples[: min(points, _SCOUTS)], T, np.zeros(0, f32), np.zeros((0, 3)))
+    facing = _facing(match(model, placed, state[6:shape_end], facing, np.full(len(placed), -1), True)[1])
     settled, is_warm, most, stride = False, (state[shape_end:][:smooth] != 0).any(), 0.0, 1.0
     for iteration in range(level.most_iterations + 1):
         if iteration == 0 or not linear:
@@ -98,8 +99,7 @@ def gauss_newton(
             errors = data.fields @ sizes
             # With no camera known, it is taken to face the scan.
             sights = _turned(data.sights, T) if len(data.sights) else np.zeros((points, 3)) + facing
-            placed = _turned(data.samples, T) + T[:3, 3]
-            placed[:points] -= errors[:points].reshape(-1, 1) * sights
+            placed = _placed(data.samples, T, errors, sights)
             distances, normals = match(model, placed, state[6:shape_end], facing, vertices, iteration % 4 == 0)
             facing = _facing(normals[:points])
             chosen = _nearest_samples(data.rays, T, points, distances, normals)
@@ -107,12 +107,10 @@ def gauss_newton(
             _fill_jacobian(model, chosen, placed, normals, vertices, sights, T, data.fields, smooth, jacobian)
         noise_mm = scales[NOISE] if is_warm else max(scales[NOISE], level.wary_mm * 0.7**iteration)
         factors, inliers, log_evidence = weigh(plain, noise_mm, data.rays, noise)
-        rows, residuals = jacobian * factors.reshape(-1, 1), plain * factors
+        rows, residuals = scaled(jacobian, factors), plain * factors
 
         log_evidence += _log_prior(prior, state, scales, variances, precision)
-        hessian, gradient = (rows.T @ rows).astype(np.float64), rows.T @ residuals + precision * (state - prior.means)
-        for k in range(size):
-            hessian[k, k] += precision[k] + _ROUNDING * hessian[k, k]
+        hessian, gradient = normal_matrix(rows, precision), rows.T @ residuals + precision * (state - prior.means)
         is_last = settled or iteration == level.most_iterations
         if len(anchor.precision) and not is_last:
             _add_anchor(anchor, T, state, hessian, gradient)
@@ -136,7 +134,7 @@ def gauss_newton(
         advance(T, step[3:6].astype(np.float64), step[:3].astype(np.float64), T)
         for k in range(6, size):
             state[k] += step[k]
-        variances = (np.ones(size, f32) @ (root * root)).astype(np.float64)  # the diagonal of W'W
+        variances = variances_of(root)
         grade, fixed = _update_scales(prior, state, variances, precision, scales)
         plain = plain + jacobian @ step
         misfits = noise_mm * (factors * plain)[:points]
@@ -158,7 +156,7 @@ def weigh(residuals: np.ndarray, noise_mm: float, rays: Rays, noise: Noise) -> t
         is_free = ray >= 0 and not rays.grazes[ray]
         is_clear, excess = is_free and residuals[i] > 0, 1 + (residuals[i] / sigma) ** 2 / noise.tails
         peak = (1 - 0.25 / noise.tails) / (2.5066 * sigma)
-        density = peak if is_clear else peak * excess ** (-(noise.tails + 1) / 2)
+        density = peak if is_clear else peak * np.exp(-(noise.tails + 1) / 2 * np.log(excess))
         inliers[i] = density / (density + noise.outlier_density)
         factors[i] = 0.0 if is_clear else np.sqrt(inliers[i] * (1 + 1 / noise.tails) / excess) / sigma
         log_density += np.log((density + noise.outlier_density) / (peak + noise.outlier_density if is_free else 1.0))
@@ -234,6 +232,16 @@ def _turned(vectors: np.ndarray, T: np.ndarray) -> np.ndarray:
 
 
 @compiled
+def _placed(samples: np.ndarray, T: np.ndarray, errors: np.ndarray, sights: np.ndarray) -> np.ndarray:
+    """Moved by `T`, and the first ones back along their sights."""
+    placed = _turned(samples, T)
+    for i in range(len(placed)):
+        for axis in range(3):
+            placed[i, axis] += T[axis, 3] - (errors[i] * sights[i, axis] if i < len(sights) else 0.0)
+    return placed
+
+
+@compiled
 def _facing(normals: np.ndarray) -> np.ndarray:
     """The side from which the scan was seen: of length one, but short for a scan from all around."""
     mean = np.full(len(normals), 1 / len(normals)) @ normals
@@ -274,30 +282,8 @@ def _fill_jacobian(
         modes = model.vertex_modes[vertices[i]]
         row[0], row[1], row[2], row[3], row[4], row[5] = y * nz - z * ny, z * nx - x * nz, x * ny - y * nx, nx, ny, nz
         for k in range(shape_end - 6):
-            row[6 + k] = -(nx * modes[0, k] + ny * modes[1, k] + nz * modes[2, k])
+            row[np.uint64(6 + k)] = -(nx * modes[0, k] + ny * modes[1, k] + nz * modes[2, k])
         slant = f32(nx * sights[at, 0] + ny * sights[at, 1] + nz * sights[at, 2] if at < len(sights) else 0)
         part = row[shape_end:]
         for k in range(fields.shape[1]):
             part[k] = -(slant if k < smooth else f32(1)) * fields[at, k]
-
-
-@compiled
-def inverse_root(hessian: np.ndarray) -> tuple[np.ndarray, float]:
-    """The lower-triangular W with W'W = inverse(hessian), and ln det hessian."""
-    lower = np.linalg.cholesky(hessian).astype(f32)
-    root = np.eye(len(lower), dtype=f32)
-    _substitute(lower, root)
-    return root, 2 * np.log(np.diag(lower).astype(np.float64)).sum()
-
-
-@helper
-def _substitute(lower: np.ndarray, root: np.ndarray) -> None:
-    """Turns the identity in `root` into the inverse of `lower`."""
-    for i in range(len(lower)):
-        row = root[i]
-        for k in range(i):
-            factor, earlier = lower[i, k], root[k]
-            for j in range(min((k | 15) + 1, len(row))):  # on into the zeros, to fill the last SIMD register
-                row[j] -= factor * earlier[j]
-        for j in range(i + 1):
-            row[j] /= lower[i, i]

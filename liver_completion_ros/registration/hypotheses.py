@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_expit
 
-from liver_completion_ros.geometry.clouds import condense
+from liver_completion_ros.geometry.clouds import condense, distinct
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.range_image import View
+from liver_completion_ros.geometry.threads import in_parallel, one_blas_thread
 from liver_completion_ros.geometry.transforms import apply, invert, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.dents import Dent, pressed
@@ -19,9 +20,8 @@ from liver_completion_ros.registration.estimator import Estimator, Fit, Hypothes
 from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.prior import Prior
 from liver_completion_ros.registration.probing import landmark_support
-from liver_completion_ros.registration.search.sweep import Sweep, distinct
+from liver_completion_ros.registration.search.sweep import Sweep
 from liver_completion_ros.registration.settings import Level, Settings
-from liver_completion_ros.registration.threads import one_blas_thread
 
 _MIRROR = np.diag([-1.0, 1.0, 1.0, 1.0])
 _FRONT_SHARE = 0.4
@@ -44,24 +44,40 @@ class Hypotheses:
         self, prior: Prior, model: Model, field: DistanceField, anterior: np.ndarray, settings: Settings
     ) -> None:
         self._prior, self._model, self._anterior, self._settings = prior, model, anterior, settings
-        self._sweep = Sweep(model, field, anterior)
+        self._sweep, self._hub_modes = Sweep(model, field, anterior), model.vertex_modes[model.hubs]
 
     def search(self, observations: Observations, proposals: Sequence[np.ndarray]) -> list[Fit]:
         """Rough fits, the best first: from each `T_preop_scan` proposed, and from every other place, scale and hand."""
-        search, liver, points = self._settings.search, self._settings.explanations.liver, observations.points
-        mirrored = self._sweep(apply(_MIRROR, points), search.other_starts, _FRONT_SHARE) @ _MIRROR
-        starts = [Hypothesis(liver, T) for T in (*proposals, *self._sweep(points, search.starts), *mirrored)]
-        middle = self._prior.interior.mean(axis=0)
-        for scale in search.other_scales:
-            for T in self._sweep(points / scale, search.other_starts, _FRONT_SHARE):
-                T_scaled = rigid(T[:3, :3], middle + scale * (T[:3, 3] - middle))
-                starts.append(Hypothesis(liver, T_scaled, np.array([scale - 1])))
-        coarse, finer = (Estimator(self._model, self._settings, observations, at) for at in self._settings.levels[:2])
-        return self.refit(finer, self._ranked(coarse, starts))
+        search, liver, levels = self._settings.search, self._settings.explanations.liver, self._settings.levels
+        points, middle = observations.points, self._prior.interior.mean(axis=0)
 
-    def refit(self, estimator: Estimator, fits: list[Fit]) -> list[Fit]:
-        """The contenders among `fits`, at this estimator's level."""
-        return self._ranked(estimator, self._contenders(fits, estimator.level))
+        def swept(scale: float) -> list[Hypothesis]:
+            if scale == 1:
+                return [Hypothesis(liver, T) for T in (*proposals, *self._sweep(points, search.starts))]
+            if scale < 0:
+                poses = self._sweep(apply(_MIRROR, points), search.other_starts, _FRONT_SHARE)
+                return [Hypothesis(liver, T @ _MIRROR) for T in poses]
+            poses, size = self._sweep(points / scale, search.other_starts, _FRONT_SHARE), np.array([scale - 1])
+            return [Hypothesis(liver, rigid(T[:3, :3], middle + scale * (T[:3, 3] - middle)), size) for T in poses]
+
+        starts = [start for each in in_parallel(swept, [1, -1, *search.other_scales]) for start in each]
+        coarse, finer = (
+            Estimator(self._model, self._settings, observations, at) for at in (levels.coarse, levels.middle)
+        )
+        return self._ranked(finer, self._contenders(self.kinds(self._ranked(coarse, starts)), finer.level))
+
+    def decide(self, estimator: Estimator, rough: list[Fit]) -> Kinds:
+        """The contenders' fits at this estimator's level. A kind that is plainly behind only keeps its distance."""
+        before, level = self.kinds(rough), estimator.level
+        beaten = [[], *(kind if before.margin(kind) > level.plain else [] for kind in before[1:])]
+        open_kinds = Kinds(*([] if out else kind for kind, out in zip(before, beaten, strict=True)))
+        after = self.kinds(self._ranked(estimator, self._contenders(open_kinds, level)))
+        for kind, out in zip(after, beaten, strict=True):
+            if out:
+                behind = self._settings.search.lead_growth * before.margin(out)
+                kind.append(replace(out[0], log_evidence=after.near[0].log_evidence - behind))
+                kind.sort(key=lambda fit: -fit.log_evidence)
+        return after
 
     def kinds(self, fits: list[Fit]) -> Kinds:
         same_hand = np.array([fit.is_mirrored == fits[0].is_mirrored for fit in fits])
@@ -70,11 +86,12 @@ class Hypotheses:
         near, distant = (list(compress(fits, same_hand & each)) for each in (is_near, ~is_near))
         return Kinds(near, distant, list(compress(fits, ~same_hand)))
 
-    def _contenders(self, fits: list[Fit], level: Level) -> list[Fit]:
+    def _contenders(self, kinds: Kinds, level: Level) -> list[Fit]:
         """The best of each kind stays in however far behind it is, since the verdict needs to know how far."""
         kept, counts = [], (level.near, level.distant, max(level.distant // 3, 1))
-        for kind, count, apart_mm in zip(self.kinds(fits), counts, (4, 10, 10), strict=True):
+        for kind, count, apart_mm in zip(kinds, counts, (4, 10, 10), strict=True):
             if close := [fit for fit in kind if not fit.log_evidence < kind[0].log_evidence - level.behind]:
+                count = -(-count // 3) if kinds.margin(kind) > level.plain else count
                 kept += [close[index] for index in distinct(self._placements(close), apart_mm, count)]
         return kept
 
@@ -92,25 +109,32 @@ class Hypotheses:
 
     def _fitted(self, estimator: Estimator, starts: Sequence[Hypothesis]) -> list[Fit]:
         fits = estimator.fit_all(starts)
-        return [replace(fit, log_evidence=fit.log_evidence + self._log_prior(fit, estimator)) for fit in fits]
+        pairs = zip(fits, self._log_priors(fits, estimator), strict=True)
+        return [replace(fit, log_evidence=fit.log_evidence + float(log_prior)) for fit, log_prior in pairs]
 
-    def see_through_share(self, view: View | None, fit: Fit, places: int, dents: Sequence[Dent] = ()) -> float:
+    def see_through_shares(
+        self, view: View | None, fits: list[Fit], places: int, dents: Sequence[Dent] = ()
+    ) -> np.ndarray:
         if view is None:
-            return 0.0
-        hubs, T, count = self._model.hubs[:places], fit.T_preop_scan, len(fit.coefficients)
-        moved = self._model.vertices[hubs] + self._model.vertex_modes[hubs, :, :count] @ fit.coefficients
-        moved = pressed(moved, dents)
-        return view.see_through_share((moved - T[:3, 3]) @ T[:3, :3], self._model.normals[hubs] @ T[:3, :3])
+            return np.zeros(len(fits))
+        hubs = self._model.hubs[:places]
+        poses, moved = _bent(fits, self._model.vertices[hubs], self._hub_modes[:places])
+        moved = pressed(moved.reshape(-1, 3), dents).reshape(moved.shape) - poses[:, None, :3, 3]
+        return view.see_through_share(moved @ poses[:, :3, :3], self._model.normals[hubs] @ poses[:, :3, :3])
 
-    def _log_prior(self, fit: Fit, estimator: Estimator) -> float:
+    def _log_priors(self, fits: list[Fit], estimator: Estimator) -> np.ndarray:
         """Cameras see the front of a liver, from outside it, and not through it. Other fits are only unlikely."""
-        facing, ways = fit.inliers @ self._model.normals[fit.vertices] / (fit.inliers.sum() + 1e-9), [self._anterior]
-        if view := estimator.observations.view:
-            ways.append(fit.T_preop_scan[:3, :3] @ unit(view.viewpoint - estimator.centre))
+        seen, inliers = estimator.observations, np.array([fit.inliers for fit in fits])
+        facing = np.einsum("kn,kni->ki", inliers, self._model.normals[np.array([fit.vertices for fit in fits])])
+        facing /= inliers.sum(axis=1, keepdims=True) + 1e-9
+        cosines = [facing @ self._anterior]
+        if seen.view:
+            ways = np.array([fit.T_preop_scan[:3, :3] for fit in fits]) @ unit(seen.view.viewpoint - estimator.centre)
+            cosines.append((ways * facing).sum(axis=1))
         allowed, cost = self._settings.search.see_through
-        through = max(self.see_through_share(view, fit, 200) - allowed, 0)
-        upright = float(np.maximum(log_expit(12 * (np.array(ways) @ facing + 0.15)), -8.0).sum())
-        return upright - cost * through + self.support(fit, estimator.observations, self._settings.probing.fit_error_mm)
+        through = np.maximum(self.see_through_shares(seen.view, fits, 200) - allowed, 0)
+        upright = np.maximum(log_expit(12 * (np.array(cosines) + 0.15)), -8.0).sum(axis=0)
+        return upright - cost * through + [self.support(fit, seen, self._settings.probing.fit_error_mm) for fit in fits]
 
     def support(self, fit: Fit, observations: Observations, deviation_mm: float) -> float:
         """What measured landmarks add to the log evidence of a fit that places them this well."""
@@ -121,6 +145,11 @@ class Hypotheses:
 
     def _placements(self, fits: list[Fit]) -> np.ndarray:
         """Where each fit puts the probes, in the scan: (fits, probes, 3)."""
-        poses, coefficients = np.array([f.T_preop_scan for f in fits]), np.array([f.coefficients for f in fits], "f4")
-        moves = np.tensordot(coefficients, self._prior.probe_modes[..., : coefficients.shape[1]], (1, 2))
-        return (self._prior.probes + moves - poses[:, None, :3, 3]) @ poses[:, :3, :3]
+        poses, moved = _bent(fits, self._prior.probes, self._prior.probe_modes)
+        return (moved - poses[:, None, :3, 3]) @ poses[:, :3, :3]
+
+
+def _bent(fits: list[Fit], points: np.ndarray, modes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each fit's `T_preop_scan`, and the points as it deforms them."""
+    poses, coefficients = np.array([f.T_preop_scan for f in fits]), np.array([f.coefficients for f in fits], "f4")
+    return poses, points + np.tensordot(coefficients, modes[..., : coefficients.shape[1]], (1, 2))

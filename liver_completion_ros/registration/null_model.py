@@ -8,9 +8,11 @@ import numpy as np
 from scipy.linalg import eigh
 
 from liver_completion_ros.geometry.clouds import local_planes
+from liver_completion_ros.geometry.compiled import compiled, f32
 from liver_completion_ros.geometry.transforms import unit
 from liver_completion_ros.registration.error_model import Fields
-from liver_completion_ros.registration.gauss_newton import inverse_root, weigh
+from liver_completion_ros.registration.gauss_newton import weigh
+from liver_completion_ros.registration.least_squares import inverse_root, normal_matrix, scaled, variances_of
 from liver_completion_ros.registration.observations import Observations, Rays
 from liver_completion_ros.registration.settings import Noise, Settings
 
@@ -28,7 +30,9 @@ def null_log_evidence(observations: Observations, settings: Settings) -> float:
     for distances, ways in _quadrics((points - centre) / 100, (fields.blurred - centre) / 100):
         # Where the scan slopes against the quadric, only this share of its noise shows in the distances.
         shown = np.maximum(np.abs((normals * ways).sum(axis=1)), _LEAST_COSINE)
-        best = max(best, _explain(100 * distances.astype(np.float32), shapes, settings.noise) + np.log(shown).sum())
+        spread_mm = 200 * float(np.median(np.abs(distances))) + 1
+        log_evidence = _explain((100 * distances).astype(f32), spread_mm, shapes, Rays(), settings.noise)
+        best = max(best, log_evidence + np.log(shown).sum())
     return best - own.quadric_cost - own.outline_cost * int(observations.rays.grazes.sum())
 
 
@@ -57,20 +61,21 @@ def _quadrics(points: np.ndarray, blurred: np.ndarray) -> list[tuple[np.ndarray,
     return found
 
 
-def _explain(distances: np.ndarray, shapes: np.ndarray, noise: Noise) -> float:
+@compiled
+def _explain(distances: np.ndarray, spread_mm: float, shapes: np.ndarray, no_rays: Rays, noise: Noise) -> float:
     """The evidence for distances = undulation + noise or outlier, found as the estimator finds its own."""
-    noise_mm = undulation_mm = 2 * float(np.median(np.abs(distances))) + 1
-    residuals, identity = distances, np.eye(shapes.shape[1])
+    noise_mm = undulation_mm = spread_mm
+    residuals, count = distances, shapes.shape[1]
     for _ in range(9):
-        factors, inliers, _ = weigh(residuals, noise_mm, Rays(), noise)
-        rows = shapes * factors[:, None]
-        root, log_determinant = inverse_root(rows.T @ rows * (1 + 4e-6 * identity) + identity / undulation_mm**2)
+        factors, inliers, _ = weigh(residuals, noise_mm, no_rays, noise)
+        rows = scaled(shapes, factors)
+        root, log_determinant = inverse_root(normal_matrix(rows, np.full(count, undulation_mm**-2)))
         sizes = root.T @ (root @ (rows.T @ (factors * distances)))
         residuals = distances - shapes @ sizes
-        occam = log_determinant / 2 + len(sizes) * np.log(undulation_mm) + sizes @ sizes / (2 * undulation_mm**2)
-        log_evidence = weigh(residuals, noise_mm, Rays(), noise)[2] - occam
-        fixed, misfits = len(sizes) - (root**2).sum() / undulation_mm**2, noise_mm * factors * residuals
-        freedom = max(inliers.sum() - fixed - 9, 0)
-        noise_mm = max(float(np.sqrt((misfits @ misfits + 4) / (freedom + 4))), noise.least_mm)
-        undulation_mm = float(np.sqrt((sizes @ sizes + 0.3) / (fixed + 1)))
-    return float(log_evidence)
+        occam = log_determinant / 2 + count * np.log(undulation_mm) + sizes @ sizes / (2 * undulation_mm**2)
+        log_evidence = weigh(residuals, noise_mm, no_rays, noise)[2] - occam
+        fixed, misfits = count - variances_of(root).sum() / undulation_mm**2, factors * residuals
+        freedom = max(inliers.sum() - fixed - 9, 0.0)
+        noise_mm = max(np.sqrt((noise_mm**2 * (misfits @ misfits) + 4) / (freedom + 4)), noise.least_mm)
+        undulation_mm = np.sqrt((sizes @ sizes + 0.3) / (fixed + 1))
+    return log_evidence

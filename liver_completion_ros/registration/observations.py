@@ -1,5 +1,6 @@
 """What a frame says about the liver: points on its surface, and rays that graze its outline or pass clear of it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from liver_completion_ros.registration.dents import Dent
 RAY_SAMPLES_MM = np.array([-3.0, 2.0, 7.0, 13.0, 20.0, 29.0])
 _FREE_MM, _LEAST_POINTS = 40.0, 10
 _OUTLINE_SPACING_MM = 10.0  # Rays that are closer say the same.
+_tree = partial(KDTree, balanced_tree=False, compact_nodes=False)
 
 
 class Rays(NamedTuple):
@@ -42,7 +44,7 @@ def passing_rays(liver: np.ndarray, others: np.ndarray, viewpoint: np.ndarray, o
     if len(others) < _LEAST_POINTS or len(liver) < _LEAST_POINTS:
         return Rays()
     (ways, ranges), (other_ways, other_ranges) = (polar(each - viewpoint) for each in (liver, others))
-    tree, range_mm = KDTree(ways), np.median(ranges)
+    tree, range_mm = _tree(ways), np.median(ranges)
     pixel_mm = range_mm * np.median(tree.query(ways[:: len(ways) // 200 + 1], [4])[0])
     gaps, nearest = tree.query(other_ways, distance_upper_bound=_FREE_MM / range_mm)
     near = np.isfinite(gaps)
@@ -56,8 +58,8 @@ def passing_rays(liver: np.ndarray, others: np.ndarray, viewpoint: np.ndarray, o
     rim = ~behind & (drops_mm > 0) & (gaps_mm < 3 * pixel_mm)
     front, front_ranges = np.vstack([ways, other_ways[rim]]), np.append(ranges, (beside + drops_mm)[rim])
     ways, beside = other_ways[behind], beside[behind]
-    steps, last = KDTree(front).query(ways)
-    crowded = KDTree(ways).query(ways, [4])[0][:, 0] * range_mm < 2.5 * pixel_mm
+    steps, last = _tree(front).query(ways)
+    crowded = _tree(ways).query(ways, [4])[0][:, 0] * range_mm < 2.5 * pixel_mm
     crowded &= beside + drops_mm[behind] > front_ranges[last] + JUMP_MM
     is_next = steps * range_mm < 1.5 * pixel_mm
     grazing, clear = np.flatnonzero(crowded & is_next), np.flatnonzero(crowded & ~is_next)

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from scipy.spatial import KDTree
 from scipy.special import expit
 
 from liver_completion_ros.geometry.clouds import Completion, condense, spread_evenly
-from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, unit
+from liver_completion_ros.geometry.threads import in_parallel, one_blas_thread, together
+from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, lengths, mean_distance, unit
 from liver_completion_ros.geometry.warp import volume_ratios
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.patient.probe import Probe
@@ -28,7 +30,6 @@ from liver_completion_ros.registration.rivals import Rival, Rivals, compete
 from liver_completion_ros.registration.search.goicp import GoIcpResult, go_icp, warm_up_go_icp
 from liver_completion_ros.registration.search.pygoicp import PyGoIcp
 from liver_completion_ros.registration.settings import Calibration, RegistrationOptions, usable_calibration
-from liver_completion_ros.registration.threads import in_parallel, one_blas_thread
 from liver_completion_ros.registration.verdict import Evidence, Reason, Verdict, judge
 from liver_completion_ros.segmentation.candidates import Segments, explained_points
 
@@ -90,19 +91,25 @@ class Registrar:
         return Observations(points, segments.view, probe=probe)
 
     def subsamples(self, segments: Segments, group: np.ndarray, first: Observations, most: int) -> list[Observations]:
-        """`first`, and other draws of a dense group's points, with the rays beside them."""
-        points, levels, rays = self._within_reach(segments.points_of(group)), self.settings.levels, Rays()
-        if view := segments.view:
-            rays = passing_rays(points, segments.others(group), view.viewpoint, levels.outline_rays, levels.free_rays)
-        count = levels.fine.points
-        seeds = range(1, most if len(points) >= 3 * count else 1)
-        others = in_parallel(lambda seed: condense(np.random.default_rng(seed).permutation(points), count), seeds)
+        """`first`, and further subsamples of a dense group's points, with the rays beside them."""
+        points, levels, view = self._within_reach(segments.points_of(group)), self.settings.levels, segments.view
+
+        def beside() -> Rays:
+            if view is None:
+                return Rays()
+            return passing_rays(points, segments.others(group), view.viewpoint, levels.outline_rays, levels.free_rays)
+
+        def drawn(seed: int) -> np.ndarray:
+            return condense(points[np.random.default_rng(seed).permutation(len(points))], levels.fine.points)
+
+        seeds = range(1, most if len(points) >= 3 * levels.fine.points else 1)
+        rays, *others = together(beside, *(partial(drawn, seed) for seed in seeds))
         return [Observations(each, view, rays, probe=first.probe) for each in (first.points, *others)]
 
     def _within_reach(self, points: np.ndarray) -> np.ndarray:
         if len(points) == 0:
             return points
-        return points[np.linalg.norm(points - np.median(points[::10], axis=0), axis=1) < self._size_mm]
+        return points[lengths(points - np.median(points[::10], axis=0)) < self._size_mm]
 
     def seed(self, completion: Completion | None) -> np.ndarray | None:
         """The network's own `T_preop_scan`, from its correspondences."""
@@ -154,7 +161,7 @@ class Registrar:
             on = group & (np.abs(heights_mm) < 5)
             if (((segments.view.viewpoint - segments.samples) * normals).sum(axis=1)[on] > 0).sum() <= 0.95 * on.sum():
                 segments = segments.without_camera()
-        solid = (1 - self.hypotheses.see_through_share(segments.view, fits[0], 400)) ** 4
+        solid = (1 - self.hypotheses.see_through_shares(segments.view, fits[:1], 400)[0]) ** 4
         # A round organ fits many parts of a liver, and so none of them far better than the rest.
         kinds = self.hypotheses.kinds(fits)
         distinct = np.sqrt(np.clip((min(kinds.margin(kinds.distant), kinds.margin(kinds.other_hand)) + 3) / 60, 0, 1))
@@ -176,7 +183,7 @@ class Registrar:
         without, within = in_parallel(lambda each: self._fine(each).fit(rough), [observations, observations.less(dent)])
         dent = dent.deepened(within.dent_mm)
         is_likelier = within.log_evidence - prior.cost > without.log_evidence
-        return dent if is_likelier and dent.depths_mm.sum() > prior.least_mm else None
+        return dent if is_likelier and dent.deepest_mm > prior.least_mm else None
 
     def _fine(self, observations: Observations) -> Estimator:
         return Estimator(self.model, self.settings, observations, self.settings.levels.fine)
@@ -186,8 +193,8 @@ class Registrar:
     ) -> tuple[Estimate, Evidence]:
         """The mean of the best pose's fits to each subsample, and the evidence taken at that mean."""
         dent = self._dent(subsamples[0], rough[0])
-        estimators = [self._fine(each.less(dent)) for each in subsamples]
-        kinds = self.hypotheses.kinds(self.hypotheses.refit(estimators[0], rough))
+        estimators = in_parallel(lambda each: self._fine(each.less(dent)), subsamples)
+        kinds = self.hypotheses.decide(estimators[0], rough)
         best, anchor = kinds.near[0], self._anchor(kinds.near[0], seed)
         afresh = Hypothesis(best.explanation, best.T_preop_scan, best.coefficients[: len(rough[0].coefficients)])
         starts = [(each, afresh if number else best) for number, each in enumerate(estimators)]
@@ -207,7 +214,7 @@ class Registrar:
         self, seen: Observations, fits: list[Fit], dents: Sequence[Dent], off_mm: float, kinds: Kinds, rivals: Rivals
     ) -> Evidence:
         usual, fit = self.settings.verdict, fits[0]
-        through = self.hypotheses.see_through_share(seen.view, fit, 768, dents)
+        through = float(self.hypotheses.see_through_shares(seen.view, [fit], 768, dents)[0])
         probing = self.settings.probing
         support, by_chance = (
             self.hypotheses.support(fit, seen, mm) for mm in (probing.fit_error_mm, probing.other_liver_mm)

@@ -5,6 +5,7 @@ Two fits differ by their luck in matching small bumps. So the rivals all keep th
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,12 +13,12 @@ import numpy as np
 from scipy.special import expit
 
 from liver_completion_ros.geometry.compiled import f32
+from liver_completion_ros.geometry.threads import in_parallel, together
 from liver_completion_ros.geometry.transforms import frame_along
 from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.estimator import Estimator, Fit
 from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.settings import CoverEdge, Settings
-from liver_completion_ros.registration.threads import in_parallel
 
 _SCALES, _COVERS = ("smaller", "larger"), ("draped", "fat")
 
@@ -47,20 +48,25 @@ def compete(estimators: Sequence[Estimator], starts: Sequence[Fit], settings: Se
     def margin(name: str, rounds: Sequence[dict[str, Fit]]) -> float:
         return fmean(each["liver"].log_evidence - each[name].log_evidence for each in rounds)
 
-    def with_edge(estimator: Estimator, start: Fit, found: dict[str, Fit]) -> dict[str, Fit]:
+    def under_cover() -> dict[str, Fit]:
+        """A thick cover moves the correspondences, so it is also tried on those of a fit that allows for one."""
+        start = estimators[0].fit(replace(starts[0], explanation=explanations.fat, cover_mm=None))
+        return fits(estimators[0], start, ["liver", *_COVERS])
+
+    def round_of(estimator: Estimator, start: Fit, names: list[str]) -> dict[str, Fit]:
+        found = fits(estimator, start, ["liver", *names, "reshaped"])
         shape = likeliest_cover(estimator.model, found["liver"], edge, explanations.partly_covered.relief_mm)
         return found | fits(estimator.with_relief(shape), start, ["partly_covered"])
 
-    first = fits(estimators[0], starts[0], ["liver", *_SCALES, *_COVERS, "reshaped"])
-    # A thick cover moves the correspondences, so it is also tried on those of a fit that allows for one.
-    under_cover = estimators[0].fit(replace(starts[0], explanation=explanations.fat, cover_mm=None))
-    covers = fits(estimators[0], under_cover, ["liver", *_COVERS])
+    first, covers, *nulls = together(
+        partial(round_of, estimators[0], starts[0], [*_SCALES, *_COVERS]),
+        under_cover,
+        *(partial(null_log_evidence, each.observations, settings) for each in estimators),
+    )
     scale = min(_SCALES, key=lambda name: margin(name, [first]))
     cover = min(_COVERS, key=lambda name: -first[name].log_evidence - covers[name].log_evidence)
-    others = zip(estimators[1:], starts[1:], strict=True)
-    rounds = [first, *(fits(*each, ["liver", scale, cover, "reshaped"]) for each in others)]
-    rounds = in_parallel(lambda each: with_edge(*each), list(zip(estimators, starts, rounds, strict=True)))
-    nulls = in_parallel(lambda each: null_log_evidence(each.observations, settings), estimators)
+    others = list(zip(estimators[1:], starts[1:], strict=True))
+    rounds = [first, *in_parallel(lambda each: round_of(*each, [scale, cover]), others)]
     # That fit may go astray, which proves nothing. So it counts little, and each side keeps its better result.
     there = max(each["liver"].log_evidence for each in (first, covers)) - covers[cover].log_evidence
     here = margin(cover, rounds)

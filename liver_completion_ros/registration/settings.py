@@ -41,6 +41,7 @@ class SearchSettings(NamedTuple):
     other_starts: int = 6
     other_scales: tuple[float, ...] = (0.82, 1.21)
     see_through: tuple[float, float] = (0.12, 100.0)  # the share that a rough fit may have, and the cost of all of it
+    lead_growth: float = 1.3  # A plain lead grows by this much or more with the finest fit's points, as a rule.
     distant_mm: float = 20.0  # two fits this far apart, on average over the volume, are different poses
 
 
@@ -59,12 +60,13 @@ class Level(NamedTuple):
     most_iterations: int
     wary_mm: float  # the first steps allow this much noise, for a point that seems an outlier may only be misplaced
     relief_shapes: int = 0  # if not as many as the smooth ones
+    plain: float = 0.0  # Distant and mirrored poses that come this far behind the best get less work.
 
 
 class Levels(NamedTuple):
     coarse: Level = Level(0, 0, 0.0, 72, 12, 6, 0, 0, 4, 4, 4.0)  # for every hypothesis
-    middle: Level = Level(4, 12, 60.0, 110, 20, 10, 0, 0, 4, 8, 2.0)
-    fine: Level = Level(2, 2, 12.0, 300, 80, 24, 72, 16, 5, 14, 1.2)
+    middle: Level = Level(4, 12, 60.0, 110, 20, 10, 0, 0, 4, 8, 2.0, plain=50.0)
+    fine: Level = Level(2, 2, 12.0, 300, 80, 24, 72, 16, 5, 14, 1.2, plain=80.0)
     subsamples: int = 3  # of a dense scan
     least_explained: float = 0.15  # A rough fit that explains less of its points is judged on one subsample.
     outline_rays: int = 32

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations
 
 import numpy as np
@@ -16,9 +16,10 @@ from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import local_planes
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.range_image import RangeImage, View
+from liver_completion_ros.geometry.range_image import RangeImage, View, polar
+from liver_completion_ros.geometry.threads import in_parallel
 from liver_completion_ros.geometry.topology import components
-from liver_completion_ros.geometry.transforms import unit
+from liver_completion_ros.geometry.transforms import lengths, unit
 
 MAX_CANDIDATES = 5
 MAX_POINTS, DENSE_POINTS = 60_000, 1000
@@ -39,7 +40,7 @@ class Segments:
     """A frame's points, split into smooth pieces. A group of samples is a boolean mask."""
 
     def __init__(self, points: np.ndarray, viewpoint: np.ndarray | None = None, is_one_view: bool = True) -> None:
-        self.points = thin(points[np.isfinite(points).all(axis=1)], MAX_POINTS)
+        self.points = thin(points.compress(np.isfinite(points @ np.ones(3)), axis=0), MAX_POINTS)
         viewpoint, self._at_edges = (
             _camera(self.points, viewpoint) if is_one_view else (None, np.zeros(len(self.points), bool))
         )
@@ -59,10 +60,10 @@ class Segments:
 
     def points_of(self, group: np.ndarray) -> np.ndarray:
         """Less those at jumps in depth, which are among the `others`."""
-        return self.points[group[self._sample_of_point] & ~self._at_edges]
+        return self.points.compress(group[self._sample_of_point] & ~self._at_edges, axis=0)
 
     def others(self, group: np.ndarray) -> np.ndarray:
-        return self.points[~group[self._sample_of_point] | self._at_edges]
+        return self.points.compress(~group[self._sample_of_point] | self._at_edges, axis=0)
 
     def on_liver(self, candidate: np.ndarray, distances_mm: np.ndarray, normals: np.ndarray) -> np.ndarray:
         """The candidate as a fit corrects it, given each sample's distance from the fitted liver and the normal there.
@@ -98,10 +99,11 @@ def _camera(points: np.ndarray, viewpoint: np.ndarray | None) -> tuple[np.ndarra
 def _candidates(samples: _Samples, viewpoint: np.ndarray | None) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """The groups that might be the liver, and the finest pieces."""
     everything, background = np.ones(len(samples.points), bool), _flat_background(samples)
-    pieces = [_smooth_pieces(samples, ~background, angle) for angle in CREASE_ANGLES_DEG]
+    pieces = in_parallel(partial(_smooth_pieces, samples, ~background), CREASE_ANGLES_DEG)
+    promise = _promise(samples, viewpoint)
 
     def ranked_by_promise(groups: list[np.ndarray]) -> list[np.ndarray]:
-        return sorted(filter(samples.could_be_liver, groups), key=lambda group: -_promise(samples, group, viewpoint))
+        return sorted(filter(samples.could_be_liver, groups), key=lambda group: -promise[group].sum())
 
     groups = ranked_by_promise([group for each in pieces for group in _join_across_shadows(samples, each)])
     # A liver whose lobes meet in a crease is several pieces, and so is a scan with holes.
@@ -135,13 +137,18 @@ class _Samples:
         return cls(points, *local_planes(points, NEIGHBOURS)), sample_of_point
 
     @cached_property
+    def alignment(self) -> np.ndarray:
+        """The least cosine between each normal and its neighbours'."""
+        return np.abs(np.einsum("kni,ni->kn", self.normals.take(self.neighbours.T, axis=0), self.normals)).min(axis=0)
+
+    @cached_property
     def tolerance_mm(self) -> float:
         return max(ON_SURFACE_MM, 3 * float(np.median(self.roughness_mm)))
 
     def widths(self, group: np.ndarray) -> np.ndarray:
         """Along the group's principal axes, longest first, without its last few points at either end."""
-        centred = self.points[group] - self.points[group].mean(axis=0)
-        low, high = np.quantile(centred @ np.linalg.eigh(centred.T @ centred)[1][:, ::-1], [0.02, 0.98], axis=0)
+        points = self.points.compress(group, axis=0).T
+        low, high = np.quantile(np.linalg.eigh(np.cov(points))[1].T[::-1] @ points, [0.02, 0.98], axis=1)
         return high - low
 
     def could_be_liver(self, group: np.ndarray) -> bool:
@@ -177,8 +184,7 @@ def _smooth_pieces(samples: _Samples, among: np.ndarray, crease_deg: float) -> l
     """Regions without a step or a crease, the largest first."""
     points, normals, neighbours = samples.points, samples.normals, samples.neighbours
     tolerance = samples.tolerance_mm
-    alignment = np.abs(normals[neighbours] @ normals[:, :, None])[..., 0]
-    smooth = among & (alignment.min(axis=1) > np.cos(np.radians(crease_deg))) & (samples.roughness_mm < tolerance / 1.5)
+    smooth = among & (samples.alignment > np.cos(np.radians(crease_deg))) & (samples.roughness_mm < tolerance / 1.5)
     near = neighbours[:, 1:9]
     rows, columns = np.nonzero(smooth[:, None] & smooth[near])
     labels = components(np.column_stack([rows, near[rows, columns]]), len(points))
@@ -219,14 +225,13 @@ def _join_across_shadows(samples: _Samples, pieces: list[np.ndarray]) -> list[np
     return [np.any([pieces[k] for k in np.flatnonzero(labels == label)], axis=0) for label in np.unique(labels)]
 
 
-def _promise(samples: _Samples, group: np.ndarray, viewpoint: np.ndarray | None) -> float:
-    """The liver is the largest organ, and a camera is likely to be near it and aimed at it."""
+def _promise(samples: _Samples, viewpoint: np.ndarray | None) -> np.ndarray:
+    """Of each sample. The liver is the largest organ, and a camera is likely to be near it and aimed at it."""
     if viewpoint is None:
-        return float(group.sum())
-    ways = unit(samples.points - viewpoint)
-    off_centre = np.linalg.norm(ways - np.median(ways, axis=0), axis=1)
-    weights = np.exp(-((off_centre / (np.median(off_centre) + 1e-9)) ** 2))
-    return float((weights / np.maximum(np.linalg.norm(samples.points - viewpoint, axis=1), 1.0))[group].sum())
+        return np.ones(len(samples.points))
+    ways, ranges = polar(samples.points - viewpoint)
+    off_centre = lengths(ways - np.median(ways, axis=0))
+    return np.exp(-((off_centre / (np.median(off_centre) + 1e-9)) ** 2)) / np.maximum(ranges, 1.0)
 
 
 def _distinct(groups: list[np.ndarray]) -> list[np.ndarray]:

@@ -24,6 +24,7 @@ from liver_completion_ros.evaluation.outcomes import Method, our_method, rigid_m
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.evaluation.trials import Trial
+from liver_completion_ros.geometry import threads
 from liver_completion_ros.geometry.clouds import condense, spread_evenly
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
@@ -31,7 +32,6 @@ from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.io.meshes import NO_FACES
 from liver_completion_ros.patient.bundle import Bundle, save_bundle
 from liver_completion_ros.pipeline import Pipeline
-from liver_completion_ros.registration import threads
 from liver_completion_ros.registration.registrar import Registrar
 from liver_completion_ros.registration.search import pygoicp
 from liver_completion_ros.registration.search.goicp import go_icp, warm_up_go_icp

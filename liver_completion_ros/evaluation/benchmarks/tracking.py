@@ -9,6 +9,7 @@ import numpy as np
 import open3d as o3d
 
 from liver_completion_ros.evaluation.baselines import open3d_cloud
+from liver_completion_ros.geometry import threads
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, invert, mean_distance
@@ -16,7 +17,6 @@ from liver_completion_ros.live.frames import Frame, crop_frame, warm_up
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import CropSettings, LiveSettings
 from liver_completion_ros.pipeline import Pipeline
-from liver_completion_ros.registration import threads
 from liver_completion_ros.simulation.scenes import SyntheticScene
 
 RATE_HZ, PEER_POINTS, _REACH_MM, _BREATHING_MM = 30, 3000, 5.0, 10.0

@@ -14,8 +14,8 @@ import numpy as np
 
 from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.threads import run_ranges
 from liver_completion_ros.registration.search import kernels
-from liver_completion_ros.registration.threads import run_ranges
 
 _ROUNDING_MM = 1e-3  # covers float32
 _LEAF_SHARE = 0.3  # translations are split until they blur a point by this share of what the rotations do

@@ -8,9 +8,9 @@ import numpy as np
 
 from liver_completion_ros.geometry.compiled import compiled, f32, helper
 from liver_completion_ros.geometry.distance_field import DistanceField
+from liver_completion_ros.geometry.threads import run_ranges
 from liver_completion_ros.geometry.transforms import rigid
 from liver_completion_ros.registration.search import kernels
-from liver_completion_ros.registration.threads import run_ranges
 
 # A point at distance d from a surface of this radius is held along it with the weight d / radius (Pottmann et al.,
 # 2006). That damps the steps from a far start, and fades as the fit closes.
@@ -29,7 +29,9 @@ def icp_many(
     poses = np.ascontiguousarray(rigid(np.eye(3), -field.origin) @ starts @ rigid(np.eye(3), centre))
     xyz = np.ascontiguousarray((points - centre).T, dtype=f32)
     rms_mm = np.empty(len(poses))
-    run_ranges(_fit_range, len(poses), xyz, kernels.Cost.of(field, len(points), trim), iterations, poses, rms_mm)
+    run_ranges(
+        _fit_range, len(poses), xyz, kernels.Cost.of(field, len(points), trim), iterations, poses, rms_mm, least=16
+    )
     return rigid(np.eye(3), field.origin) @ poses @ rigid(np.eye(3), -centre), rms_mm
 
 

@@ -1,9 +1,9 @@
 """Other places on the liver that a patch could have come from: what a verdict on ambiguity must know."""
 
 import numpy as np
-from scipy.spatial.distance import cdist
 from scipy.spatial.transform import Rotation
 
+from liver_completion_ros.geometry.clouds import distinct
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.transforms import frame_along, invert, own_frame, rigid
 from liver_completion_ros.registration.correspondences import Model
@@ -27,7 +27,7 @@ class Sweep:
         around = points[np.argsort(np.linalg.norm(points - middle, axis=1))[: max(len(points) // 4, 8)]]
         poses = self._T_preop_anchor[: round(share * len(self._T_preop_anchor))]
         poses = poses @ invert(rigid(own_frame(around)[:3, :3], middle))
-        for used, iterations, kept in ((32, 7, 16 * count), (64, 12, 8 * count)):
+        for used, iterations, kept in (16, 4, len(poses) // 3), (32, 4, 8 * count), (64, 10, 8 * count):
             poses, rms = icp_many(points[:used], self._field, poses, iterations, trim=0.15)
             poses = poses[np.argsort(rms)[:kept]]
         placed = np.einsum("kij,nj->kni", poses[:, :3, :3], points[:8]) + poses[:, None, :3, 3]
@@ -39,13 +39,3 @@ def anchors(points: np.ndarray, normals: np.ndarray, count: int) -> np.ndarray:
     spins = Rotation.from_rotvec(np.outer(np.arange(count) * 2 * np.pi / count, [0, 0, 1])).as_matrix()
     turns = np.array([rigid(spin * side, np.zeros(3)) for spin in spins for side in ([1, 1, 1], [1, -1, -1])])
     return np.vstack([rigid(frame_along(normal), point) @ turns for point, normal in zip(points, normals, strict=True)])
-
-
-def distinct(placements: np.ndarray, apart_mm: float, count: int) -> list[int]:
-    """Of point sets (k, n, 3) in order of merit, the first `count` that lie an RMS of `apart_mm` from all better."""
-    flat = placements.reshape(len(placements), -1) / np.sqrt(placements.shape[1])
-    free, chosen = np.ones(len(flat), bool), list[int]()
-    while free.any() and len(chosen) < count:
-        chosen.append(int(np.argmax(free)))
-        free &= cdist(flat[chosen[-1:]], flat)[0] > apart_mm
-    return chosen

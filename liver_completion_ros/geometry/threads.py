@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numba
-from threadpoolctl import ThreadpoolController
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 Item = TypeVar("Item")
@@ -19,12 +18,12 @@ Result = TypeVar("Result")
 _POOL = ThreadPoolExecutor(thread_name_prefix="kernel")
 
 
-def run_ranges(kernel: Callable[..., None], count: int, *arguments: object) -> None:
-    """Call `kernel(start, stop, *arguments)` on ranges that together cover `range(count)` once.
+def run_ranges(kernel: Callable[..., None], count: int, *arguments: object, least: int = 1) -> None:
+    """Call `kernel(start, stop, *arguments)` on ranges of `least` or more that cover `range(count)` once.
 
     The kernel writes item i's result into row i of an argument, so nothing depends on how the items were shared out.
     """
-    parts = min(count, 4 * THREADS)
+    parts = min(max(count // least, 1), 3 * THREADS - 2)
     in_parallel(lambda part: kernel(count * part // parts, count * (part + 1) // parts, *arguments), range(parts))
 
 
@@ -44,9 +43,18 @@ def in_parallel(function: Callable[[Item], Result], items: Sequence[Item]) -> li
     return [results[index] for index in range(len(items))]
 
 
+def together(*jobs: Callable[[], Any]) -> list[Any]:
+    """`in_parallel`, for jobs of different kinds."""
+    return in_parallel(lambda job: job(), jobs)
+
+
 def one_blas_thread() -> AbstractContextManager:
     """Our matrices are small, and BLAS's threads would only spin on the cores that ours need."""
     return _libraries().limit(limits=1, user_api="blas")
 
 
-_libraries = cache(ThreadpoolController)  # looking for them takes milliseconds
+@cache  # Looking for them takes milliseconds.
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController  # which a bare GPU server need not have
+
+    return ThreadpoolController()
