@@ -86,9 +86,9 @@ class Pipeline:
     ) -> Registration:
         """Finds the liver among `points` (mm), which may be a whole frame or the liver alone."""
         method, seconds = self.registrar.options.method, dict[str, float]()
-        with _stage("segmentation", seconds):
+        with _stage("segmentation", seconds), one_blas_thread():
             segments = Segments(points, viewpoint)
-        with _stage("completion", seconds):
+        with _stage("completion", seconds), one_blas_thread():
             uses_network = method != "no-completion" and self.registrar.settings.search.uses_network
             completion = self.complete(self.likeliest_liver(segments), method == "paper") if uses_network else None
         found = register_frame(self.registrar, segments, completion, targets, probe)

@@ -106,7 +106,9 @@ if ! importable py_goicp; then
     echo "py-goicp did not build (see .venv/py-goicp.log). Only --solver pygoicp needs it."
 fi
 
-importable small_gicp || install --only-binary :all: small_gicp ||
-  echo "small_gicp has no wheel for this machine. Only \`benchmark --part tracking-peers\` uses it."
+for peer in small_gicp kiss_matcher pycpd; do
+  importable $peer || install --only-binary :all: $peer ||
+    echo "$peer has no wheel for this machine. Only \`benchmark\` uses it."
+done
 
 step "Installed .venv/bin/liver-completion"

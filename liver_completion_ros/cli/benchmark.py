@@ -21,7 +21,9 @@ _OVER_DDS = {
     "transport": "640x480 frames at 30 Hz that reach completion_node, with no DDS profile",
     "soak": "Soak test of the nodes",
 }
-PARTS = (*_IN_ONE_PROCESS, "scaling", *_OVER_DDS)
+_AS_USERS_CALL_IT = "api", "commands", "replay", "prepare"
+_LONG = "prepare", "soak"
+PARTS = (*_IN_ONE_PROCESS, "scaling", *_AS_USERS_CALL_IT, *_OVER_DDS)
 DEFAULT_PARTS = ("stages", "tracking")
 
 
@@ -29,11 +31,13 @@ def benchmark(
     bundle: Annotated[Path | None, typer.Argument(help="A bundle. Without one: the synthetic demo liver's.")] = None,
     part: Annotated[
         list[str] | None,
-        typer.Option(help=f"{', '.join(PARTS)}, or all (but soak). The default is {' and '.join(DEFAULT_PARTS)}."),
+        typer.Option(
+            help=f"{', '.join(PARTS)}, or all but prepare and soak. The default is {' and '.join(DEFAULT_PARTS)}."
+        ),
     ] = None,
-    cases: Annotated[int, typer.Option(min=1, help="How many simulated scans to time.")] = 5,
+    cases: Annotated[int, typer.Option(min=1, help="How many simulated scans, or calls, to time.")] = 5,
     limit_s: Annotated[float, typer.Option(min=0.1, help="When to cut off a Go-ICP that runs until proven.")] = 60.0,
-    seconds: Annotated[float, typer.Option(min=1, help="How long the nodes are fed with each stream.")] = 20.0,
+    seconds: Annotated[float, typer.Option(min=1, help="How long each stream or bag is.")] = 20.0,
     minutes: Annotated[float, typer.Option(min=0.1, help="How long the soak lasts.")] = 30.0,
     seed: Annotated[int, typer.Option(min=0)] = 0,
     device: Device = "auto",
@@ -43,7 +47,7 @@ def benchmark(
     asked = part or DEFAULT_PARTS
     if unknown := [name for name in asked if name not in (*PARTS, "all")]:
         raise InputError(f"part {unknown[0]!r}: choose among {', '.join(PARTS)} and all")
-    names = [name for name in PARTS if name in asked or ("all" in asked and name != "soak")]
+    names = [name for name in PARTS if name in asked or ("all" in asked and name not in _LONG)]
 
     from liver_completion_ros.evaluation.benchmarks.suite import Benchmarks
     from liver_completion_ros.geometry.threads import THREADS
@@ -59,9 +63,21 @@ def benchmark(
     for name in names:
         if name in _OVER_DDS:
             table = _through_the_nodes(name, path, seconds, minutes, device)
+        elif name in _AS_USERS_CALL_IT:
+            table = _as_users_call_it(name, path, cases, seconds, device)
         else:
             table = getattr(benchmarks, name.replace("-", "_"))()
         typer.echo(json.dumps({"part": name} | about | table.as_data()) if as_json else f"\n{table.as_text()}")
+
+
+def _as_users_call_it(name: str, bundle: Path, cases: int, seconds: float, device: str) -> "Table":
+    from liver_completion_ros.test_rig.timings import time_api, time_commands, time_preparation, time_replay
+
+    if name == "prepare":
+        return time_preparation(bundle, device)
+    if name == "replay":
+        return time_replay(bundle, device, seconds)
+    return (time_api if name == "api" else time_commands)(bundle, device, cases)
 
 
 def _through_the_nodes(name: str, bundle: Path, seconds: float, minutes: float, device: str) -> "Table":

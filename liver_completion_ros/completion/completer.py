@@ -1,6 +1,7 @@
 """Completes a partial scan with a patient's trained network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -40,8 +41,10 @@ class Completer:
         if len(patch := condense(points, self.network.settings.points)) < _LEAST_POINTS:
             return Completion(np.empty((0, 3)), np.empty((0, 3)))
         T_own_scan = invert(T_scan_own := own_frame(patch))  # so that MISE's grid turns with the scan
-        encoding = self.encode(apply(T_own_scan, patch), weigh and (lambda poses: weigh(poses @ T_own_scan)))
-        surface = self.surface(encoding, FINE if mesh else COARSE)
+        with self._one_thread():
+            encoding = self.encode(apply(T_own_scan, patch), weigh and (lambda poses: weigh(poses @ T_own_scan)))
+        with nullcontext() if mesh else self._one_thread():
+            surface = self.surface(encoding, FINE if mesh else COARSE)
         some = surface.vertices[:: len(surface.vertices) // (6 * COMPLETED_POINTS) + 1]
         completed = some[spread_evenly(some, COMPLETED_POINTS)]
         whole = surface.transformed(T_scan_own) if mesh else None
@@ -53,7 +56,8 @@ class Completer:
         if len(patch := condense(points, self.network.settings.points)) < _LEAST_POINTS:
             return None
         centred = patch - patch.mean(axis=0)
-        encoding = self.encode(centred, headings=min(self.network.settings.headings, _FEW_HEADINGS))
+        with self._one_thread():
+            encoding = self.encode(centred, headings=min(self.network.settings.headings, _FEW_HEADINGS))
         return fit_rigid(patch, self._preop(centred, encoding))
 
     def warm_up(self) -> None:
@@ -90,7 +94,19 @@ class Completer:
         return extract_surface(outside, self.network.liver_centre(encoding)[0], 1.15 * self._radius_mm, *grid)
 
     def _preop(self, points: np.ndarray, encoding: Encoding) -> np.ndarray:
-        return self.network.decode(self._sent(points), encoding).positions[0].cpu().numpy() + self.bundle.field.centre
+        with self._one_thread():
+            positions = self.network.decode(self._sent(points), encoding).positions
+        return positions[0].cpu().numpy() + self.bundle.field.centre
+
+    @contextmanager
+    def _one_thread(self) -> Iterator[None]:
+        """A small network gains nothing from more, and they would go on spinning on the cores that the fit needs."""
+        usual = torch.get_num_threads()
+        torch.set_num_threads(1 if self.network.matcher else usual)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
 
     def _sent(self, points: np.ndarray) -> Tensor:
         return torch.as_tensor(points, dtype=torch.float32, device=self.device)[None]

@@ -39,31 +39,37 @@ class FpfhRansacIcp:
     """Open3D's global registration, with the proportions of its tutorial, and then its point-to-plane ICP."""
 
     VOXEL_MM = 8.0  # the spacing of the paper's views, so that the model and the scan have like neighbourhoods
+    REACH_MM = 1.5 * VOXEL_MM
 
     def __init__(self, bundle: Bundle) -> None:
         points, normals = bundle.anatomy.liver.sample(20_000, np.random.default_rng(0))
         self._model = open3d_cloud(points, normals)
         # Matching against the front alone, with normals estimated as the scan's are, fails far less often.
         forward = normals @ bundle.anatomy.anterior > _FORWARD
-        self._coarse_model = self._coarse(open3d_cloud(points[forward], normals[forward]))
+        self.front = points[forward]
+        self._coarse_model = self._coarse(open3d_cloud(self.front, normals[forward]))
         self._model_features = self._features(self._coarse_model)
 
     def __call__(self, points: np.ndarray, viewpoint: np.ndarray | None) -> np.ndarray:
-        scan = open3d_cloud(points)
-        coarse, reach_mm = self._coarse(scan), 1.5 * self.VOXEL_MM
-        _turn_normals_outward(coarse, viewpoint)
-        o3d.utility.random.seed(0)
+        scan, to_plane = open3d_cloud(points), _registration.TransformationEstimationPointToPlane()
         with o3d.utility.VerbosityContextManager(o3d.utility.VerbosityLevel.Error):  # it warns on standard output
-            clouds, features = (coarse, self._coarse_model), (self._features(coarse), self._model_features)
-            lengths = _registration.CorrespondenceCheckerBasedOnEdgeLength(0.9)
-            checkers = [lengths, _registration.CorrespondenceCheckerBasedOnDistance(reach_mm)]
-            criteria = _registration.RANSACConvergenceCriteria(100_000, 0.999)
-            found = _registration.registration_ransac_based_on_feature_matching(
-                *clouds, *features, False, reach_mm, ransac_n=3, checkers=checkers, criteria=criteria
+            start, fine = self._roughly(scan, viewpoint), scan.voxel_down_sample(3.0)
+            return invert(
+                _registration.registration_icp(fine, self._model, self.REACH_MM, start, to_plane).transformation
             )
-            fine, to_plane = scan.voxel_down_sample(3.0), _registration.TransformationEstimationPointToPlane()
-            found = _registration.registration_icp(fine, self._model, reach_mm, found.transformation, to_plane)
-            return invert(found.transformation)
+
+    def _roughly(self, scan: Any, viewpoint: np.ndarray | None) -> np.ndarray:
+        """`T_preop_scan`"""
+        coarse = self._coarse(scan)
+        coarse.orient_normals_towards_camera_location(camera_of(coarse) if viewpoint is None else viewpoint)
+        o3d.utility.random.seed(0)
+        clouds, features = (coarse, self._coarse_model), (self._features(coarse), self._model_features)
+        lengths = _registration.CorrespondenceCheckerBasedOnEdgeLength(0.9)
+        checkers = [lengths, _registration.CorrespondenceCheckerBasedOnDistance(self.REACH_MM)]
+        criteria = _registration.RANSACConvergenceCriteria(100_000, 0.999)
+        return _registration.registration_ransac_based_on_feature_matching(
+            *clouds, *features, False, self.REACH_MM, ransac_n=3, checkers=checkers, criteria=criteria
+        ).transformation
 
     def _features(self, cloud: Any) -> Any:
         return _registration.compute_fpfh_feature(cloud, o3d.geometry.KDTreeSearchParamHybrid(5 * self.VOXEL_MM, 100))
@@ -87,11 +93,9 @@ def open3d_cloud(points: np.ndarray, normals: np.ndarray | None = None) -> Any:
     return cloud
 
 
-def _turn_normals_outward(cloud: Any, viewpoint: np.ndarray | None) -> None:
-    """FPFH depends on the normals' sign. With no camera, outward is the side to which the patch bulges."""
-    if viewpoint is None:
-        offsets, normals = np.asarray(cloud.points) - cloud.get_center(), np.asarray(cloud.normals)
-        axis = np.linalg.eigh(normals.T @ normals)[1][:, 2]
-        bulge = np.sum(np.sign(normals @ axis) * np.sum(normals * offsets, axis=1))
-        viewpoint = cloud.get_center() + 1000 * np.copysign(1, bulge) * axis
-    cloud.orient_normals_towards_camera_location(viewpoint)
+def camera_of(cloud: Any) -> np.ndarray:
+    """Features depend on the normals' sign. With no camera known, it is on the side to which the patch bulges."""
+    offsets, normals = np.asarray(cloud.points) - cloud.get_center(), np.asarray(cloud.normals)
+    axis = np.linalg.eigh(normals.T @ normals)[1][:, 2]
+    bulge = np.sum(np.sign(normals @ axis) * np.sum(normals * offsets, axis=1))
+    return cloud.get_center() + 1000 * np.copysign(1, bulge) * axis

@@ -97,7 +97,7 @@ class SimulatedRows:
 
     def truth(self, source: str, index: int) -> Truth:
         move, liver = self._warp(source, index).move, self._body.surface
-        return Truth(self._targets, move(self._targets), liver.with_vertices(move(liver.vertices)))
+        return Truth(self._targets, move(self._targets), liver.moved(move))
 
     def _patch(self, source: str, dense: bool, index: int, rng: np.random.Generator) -> Trial:
         move = self._warp(source, index).move

@@ -55,7 +55,5 @@ _CACHE = _cache_folder()
 event.register("numba:compile", _Announcer())
 
 compiled = kernel(fastmath=True, error_model="numpy")
-# For helpers that make no array. They count no references: that is slow, and slower still on what threads share.
-helper = kernel(fastmath=True, error_model="numpy", _nrt=False)
-inlined = kernel(fastmath=True, error_model="numpy", _nrt=False, forceinline=True)
+inlined = kernel(fastmath=True, error_model="numpy", forceinline=True)
 f32: Any = np.float32  # numba widens to 64 bits at any plain literal; to mypy these are all floats

@@ -5,7 +5,7 @@ from functools import lru_cache
 import numba
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, kernel
+from liver_completion_ros.geometry.compiled import compiled, f32, kernel
 
 SPACING_PROBES = 31
 SPACING_NEIGHBOUR = 4
@@ -30,17 +30,22 @@ def select_pixels(
     (height, width), (near, far), low, high = mask.shape, ranges, box[0], box[1]
     kept = np.empty(height * width, np.int32)
     valid = in_range = in_box = count = 0
+    ex, ey, ez, near2, far2 = f32(eye[0]), f32(eye[1]), f32(eye[2]), f32(near**2), f32(far**2)
+    is_boxed = False  # The default box holds all that is in range.
+    for axis in range(3):
+        along = T_box_cloud[axis, 0] * ex + T_box_cloud[axis, 1] * ey + T_box_cloud[axis, 2] * ez + T_box_cloud[axis, 3]
+        is_boxed |= not low[axis] + far < along < high[axis] - far
     for row in range(height):
         for column in range(width):
             x, y, z = xyz[row, column, 0], xyz[row, column, 1], xyz[row, column, 2]
-            if not 0 < abs(x) + abs(y) + abs(z) < np.inf:  # drivers mark a miss with NaN, inf or (0, 0, 0)
+            if not f32(0) < abs(x) + abs(y) + abs(z) < f32(np.inf):  # drivers mark a miss with NaN, inf or (0, 0, 0)
                 continue
             valid += 1
-            if not near**2 <= (x - eye[0]) ** 2 + (y - eye[1]) ** 2 + (z - eye[2]) ** 2 <= far**2:
+            if not near2 <= (x - ex) * (x - ex) + (y - ey) * (y - ey) + (z - ez) * (z - ez) <= far2:
                 continue
             in_range += 1
             inside = True
-            for axis in range(3):
+            for axis in range(3 if is_boxed else 0):
                 along = T_box_cloud[axis, 0] * x + T_box_cloud[axis, 1] * y + T_box_cloud[axis, 2] * z
                 inside &= low[axis] <= along + T_box_cloud[axis, 3] <= high[axis]
             in_box += inside

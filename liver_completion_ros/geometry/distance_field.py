@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.ndimage import map_coordinates
 
+from liver_completion_ros.geometry.transforms import unit
+
 
 @dataclass(frozen=True, eq=False)
 class DistanceField:
@@ -31,6 +33,10 @@ class DistanceField:
     def gradient(self, points: np.ndarray) -> np.ndarray:
         steps = self.spacing_mm * np.eye(3)
         return np.column_stack([self(points + step) - self(points - step) for step in steps]) / (2 * self.spacing_mm)
+
+    def nearest(self, points: np.ndarray) -> np.ndarray:
+        """On the surface, for points that are close to it."""
+        return points - self(points)[:, None] * unit(self.gradient(points))
 
     def lattice(self, spacing_mm: float) -> np.ndarray:
         """Points that fill the field's box: (nx, ny, nz, 3)."""

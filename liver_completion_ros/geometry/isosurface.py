@@ -6,7 +6,6 @@ from skimage.measure import marching_cubes
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.masks import bounding_box
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.transforms import unit
 
 
 def isosurface(values: np.ndarray, origin: np.ndarray, spacing: float) -> Surface:
@@ -24,5 +23,4 @@ def even_surface(field: DistanceField, spacing_mm: float = 4.0) -> Surface:
     """The field's zero level with vertices of even density, however the original was meshed."""
     lattice = field.lattice(spacing_mm)
     surface = isosurface(field(lattice.reshape(-1, 3)).reshape(lattice.shape[:3]), field.origin, spacing_mm)
-    vertices = surface.vertices
-    return surface.with_vertices(vertices - field(vertices)[:, None] * unit(field.gradient(vertices)))
+    return surface.moved(field.nearest)

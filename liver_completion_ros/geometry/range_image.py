@@ -26,7 +26,7 @@ class View:
         return KDTree(ways, balanced_tree=False), np.append(ranges, -np.inf)  # The last is for a query that finds none.
 
     def see_through_share(self, places: np.ndarray, normals: np.ndarray) -> np.ndarray:
-        """Of each surface's places (..., n, 3) that face the camera and are not hidden, those that it sees far behind."""
+        """Of each row of places that face the camera and are not hidden, the share that it sees far behind."""
         (seen_ways, seen_ranges), (ways, ranges) = self._rays, polar(places - self.viewpoint)
         facing, drops_mm = np.einsum("...i,...i->...", ways, normals) < -0.3, np.full(ranges.shape, -np.inf)
         nearest = seen_ways.query(ways[facing], distance_upper_bound=3.0 / np.median(ranges))[1]

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from liver_completion_ros.geometry.transforms import apply, unit
+from liver_completion_ros.geometry.transforms import Move, apply, unit
 
 
 def sum_by(groups: np.ndarray, rows: np.ndarray, count: int = 0) -> np.ndarray:
@@ -73,6 +73,9 @@ class Surface:
 
     def with_vertices(self, vertices: np.ndarray) -> Surface:
         return Surface(vertices, self.faces)
+
+    def moved(self, move: Move) -> Surface:
+        return self.with_vertices(move(self.vertices))
 
     def transformed(self, T: np.ndarray) -> Surface:
         return self.with_vertices(apply(T, self.vertices))

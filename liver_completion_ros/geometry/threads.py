@@ -15,7 +15,7 @@ import numba
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_POOL = ThreadPoolExecutor(thread_name_prefix="kernel")
+_POOL = ThreadPoolExecutor(THREADS, "kernel")  # With the caller, one more than the cores: some of them only wait.
 
 
 def run_ranges(kernel: Callable[..., None], count: int, *arguments: object, least: int = 1) -> None:

@@ -33,7 +33,7 @@ def write_registration(
         stem = re.sub(r"[^\w-]+", "_", name)[:50].strip("_") or "structure"
         while f"{stem}.ply".casefold() in map(str.casefold, files):
             stem += "_"
-        files[f"{stem}.ply"] = ply_bytes(surface.with_vertices(move(surface.vertices)))
+        files[f"{stem}.ply"] = ply_bytes(surface.moved(move))
     if landmarks.names:
         moved = Landmarks(landmarks.names, move(landmarks.points))
         files["landmarks.mrk.json"], files["landmarks.csv"] = _markups(moved, bounds_mm), _csv(moved, bounds_mm)

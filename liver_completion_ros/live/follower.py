@@ -59,7 +59,7 @@ class Follower:
         self._refusal: Verdict | None = None  # of the last search
         self._tally, self._has_tracked = Tally(self.registrar.settings), False
         self._thawed = ""  # why a freeze ended that nobody released; said until the next request
-        self._silent = self._replace = False
+        self._silent = self._wants_replacement = False
         self._fits: deque[tuple[int, Estimate]] = deque(maxlen=KEPT_FRAMES)  # the tracker's, by their stamps
         self.last_search: Search | None = None
         self.probe = AttachedProbe(self.registrar.settings.probing)
@@ -135,7 +135,7 @@ class Follower:
 
     def register_again(self) -> None:
         """Let the next accepted search replace the pose, whatever is remembered."""
-        self._replace, self._search = True, None
+        self._wants_replacement, self._search = True, None
 
     def add_target(self, name: str, point: np.ndarray, stamp_ns: int | None = None) -> None:
         """A pre-operative point; or, with a stamp, one in the clouds' frame at that time."""
@@ -157,7 +157,7 @@ class Follower:
     @property
     def wants_completion(self) -> bool:
         """Whether a completion of the newest frame would be searched."""
-        return bool(self._doubt) or self._replace or self._check_is_due()
+        return bool(self._doubt) or self._wants_replacement or self._check_is_due()
 
     @property
     def timeout_s(self) -> float:
@@ -239,7 +239,7 @@ class Follower:
 
     def _consider(self, found: Tracker, search: Search) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
-        known = None if self._replace else self._tracker
+        known = None if self._wants_replacement else self._tracker
         found.blend.aim_at(self.targets)
         # A map may hold a liver that is no longer in view, so even its own frame has yet to bear the pose out.
         if doubt := found.follow(self._ticks[-1], self.settings) if search.later or search.survey else found.refresh():
@@ -271,7 +271,7 @@ class Follower:
         self.probe.hand_over(old if old and old.is_following else None, found)
         self._fits = deque([(self._stamp_ns, found.fitted)], KEPT_FRAMES)
         self._tracker, self._doubt = found, found.refresh() or doubt or self.probe.doubt
-        self._dissent, self._replace, self._has_tracked = None, False, True
+        self._dissent, self._wants_replacement, self._has_tracked = None, False, True
 
     def _check_is_due(self) -> bool:
         urgent = self._refusal or (self._tracker and self._tracker.is_stale)

@@ -115,11 +115,11 @@ class SurfaceMap:
         # A cell that mapped points surround is empty only by chance.
         around = ndimage.uniform_filter(held.reshape(image.shape).astype(float), 3).ravel()
         new = np.flatnonzero(usable & (held == 0) & (around < _FULL_NEIGHBOURHOOD))
-        self._replace(kept, image.points[new], image.normals[new])
+        self._renew(kept, image.points[new], image.normals[new])
         self._in_view, self._is_wide = len(seen) + len(new), image.area_mm2 > own.wide_view_mm2
         return True
 
-    def _replace(self, kept: np.ndarray, points: np.ndarray, normals: np.ndarray) -> None:
+    def _renew(self, kept: np.ndarray, points: np.ndarray, normals: np.ndarray) -> None:
         """Those that are not `kept` with these of the frame. The oldest make room."""
         if (excess := kept.sum() + len(points) - self._own.most_points) > 0:
             kept[np.argsort(-np.where(kept, self._ages_s, -1))[:excess]] = False

@@ -54,7 +54,7 @@ def coarse_anatomy(anatomy: Anatomy) -> dict[str, Surface]:
 def anatomy_markers(surfaces: dict[str, Surface], move: Move) -> list[Marker]:
     """Of a `coarse_anatomy`, deformed by `move`."""
     return [
-        _surface_marker(name, surface.with_vertices(move(surface.vertices)), colour)
+        _surface_marker(name, surface.moved(move), colour)
         for (name, surface), colour in zip(surfaces.items(), chain([_LIVER], cycle(_STRUCTURES)), strict=False)
     ]
 

@@ -62,7 +62,7 @@ def held_out_case(body: Body, preset: Preset, seed: int, is_true: bool, index: i
         move = deform(body, preset.loads, seed, "validation", index + index // 6, preset.least_deformation_mm).move
         kind = str(rng.choice(["mirrored", "rescaled", "covered", "fat"])) if kind == "fault" else kind
     else:
-        liver = liver.with_vertices(reshaping(body, rng).move(liver.vertices))
+        liver = liver.moved(reshaping(body, rng).move)
     if kind in ("sparse", "dense"):
         return patch_case(liver, body.anterior, move, kind == "dense", rng).transformed(random_rigid(rng))
     return next(frame_cases(liver, body.anterior, move, rng, fault=kind if kind in FAULTS else None))

@@ -1,6 +1,6 @@
 """Moves the network's completion onto the measured points, for `liver/mesh` and the paper's pipeline.
 
-The network reads a hundred points and answers in one pass. The estimator fits what that leaves, to more of them.
+The network reads a few dozen points and answers in one pass. The estimator fits what that leaves, to more of them.
 """
 
 from collections.abc import Callable
@@ -33,10 +33,9 @@ def fit_completion(
 
     def moved(points: np.ndarray) -> np.ndarray:
         origins = unbent(points)  # The occupancy's threshold puts them a little outside the liver.
-        on_surface = origins - field(origins)[:, None] * field.gradient(origins)
-        return points + (estimate.move(on_surface) - origins) @ T_preop_scan[:3, :3]
+        return points + (estimate.move(field.nearest(origins)) - origins) @ T_preop_scan[:3, :3]
 
-    mesh = completion.mesh and completion.mesh.with_vertices(moved(completion.mesh.vertices))
+    mesh = completion.mesh and completion.mesh.moved(moved)
     return Completion(moved(completion.points), completion.preop_points, mesh)
 
 

@@ -7,7 +7,7 @@ from scipy.sparse import csr_matrix
 from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import spread_evenly
-from liver_completion_ros.geometry.compiled import compiled, f32, helper, inlined
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import unit
@@ -84,7 +84,7 @@ def match(
     return out.distances, out.directions
 
 
-@helper
+@inlined
 def _find(
     model: Model, points: np.ndarray, a: np.ndarray, facing: np.ndarray, under: np.ndarray, afresh: bool, out: _Out
 ) -> None:
@@ -110,7 +110,7 @@ def _find(
                 _take_back(model, points, i, under[i], a, at_rest)
 
 
-@helper
+@inlined
 def _measure(model: Model, a: np.ndarray, under: np.ndarray, out: _Out) -> None:
     distances, normals, offsets = out.distances, out.directions, out.at_rest
     for i in range(len(under)):

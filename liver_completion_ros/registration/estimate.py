@@ -43,7 +43,7 @@ class Estimate:
     @cached_property
     def shape(self) -> Surface:
         """The deformed liver, in the frame that `T_scan_preop` starts from."""
-        return self.prior.surface.with_vertices(self.deform(self.prior.surface.vertices))
+        return self.prior.surface.moved(self.deform)
 
     def move(self, points_preop: np.ndarray) -> np.ndarray:
         return apply(self.T_scan_preop, self.deform(points_preop))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32, helper
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
 from liver_completion_ros.registration.correspondences import Model, match
 from liver_completion_ros.registration.least_squares import inverse_root, normal_matrix, scaled, variances_of
 from liver_completion_ros.registration.observations import RAY_SAMPLES_MM, Rays
@@ -163,7 +163,7 @@ def weigh(residuals: np.ndarray, noise_mm: float, rays: Rays, noise: Noise) -> t
     return factors, inliers, log_density
 
 
-@helper
+@inlined
 def _log_prior(
     prior: Priors, state: np.ndarray, scales: np.ndarray, variances: np.ndarray, precision: np.ndarray
 ) -> float:
@@ -221,7 +221,7 @@ def _update_scales(
     return best, fixed.sum()
 
 
-@helper
+@inlined
 def _log_scale_prior(scale: float, usual: float, weight: float) -> float:
     return weight * (np.log(usual / scale) + (1 - (usual / scale) ** 2) / 2)
 
@@ -260,7 +260,7 @@ def _nearest_samples(rays: Rays, T: np.ndarray, points: int, distances: np.ndarr
     return chosen
 
 
-@helper
+@inlined
 def _fill_jacobian(
     model: Model,
     chosen: np.ndarray,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32, helper
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
 
 _ROUNDING = 4e-6  # outweighs float32's error in the normal equations, so that they stay positive definite
 
@@ -44,7 +44,7 @@ def inverse_root(hessian: np.ndarray) -> tuple[np.ndarray, float]:
     return root, 2 * np.log(np.diag(lower).astype(np.float64)).sum()
 
 
-@helper
+@inlined
 def _substitute(lower: np.ndarray, root: np.ndarray) -> None:
     """Turns the identity in `root` into the inverse of `lower`."""
     for i in range(len(lower)):

@@ -80,7 +80,8 @@ class Registrar:
         vertices = self.prior.surface.vertices
         front = Observations(condense(vertices[np.argsort(-vertices @ self.bundle.anatomy.anterior)[:1000]], 120))
         warm_up_go_icp(self.bundle.field)
-        self._heights(front.points, self.hypotheses.search(front, [])[0])
+        coarse = Estimator(self.model, self.settings, front, self.settings.levels.coarse)
+        self._heights(front.points, coarse.fit(Hypothesis(self.settings.explanations.liver, np.eye(4))))
         null_log_evidence(front, self.settings)
 
     def observe(self, segments: Segments, group: np.ndarray, probe: Probe | None = None) -> Observations | None:
@@ -139,7 +140,9 @@ class Registrar:
         if method != "no-completion" and search.uses_network:
             if completion is None or seed is None:
                 return None
-            points = (completion if method == "best" else self.fit_completion(completion, points)).points
+            points = (
+                completion if method == "best" else self.fit_completion(replace(completion, mesh=None), points)
+            ).points
         if method == "best":
             points, budget = points[: search.go_icp_points], search.go_icp_budget
         else:

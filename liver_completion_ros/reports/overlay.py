@@ -168,7 +168,7 @@ def _draw_model(view: Image.Image, lens: Lens, seen: np.ndarray, model: _Model, 
         return
     worth = np.where(front_mm < 1e5, np.uint8(110), np.uint8(0))
     if anatomy.structures:
-        moved = [(each.with_vertices(model.estimate.move(each.vertices)), colour) for each, colour in _coarse(anatomy)]
+        moved = [(each.moved(model.estimate.move), colour) for each, colour in _coarse(anatomy)]
         nearness, colours = layers.solids(moved, lens.project, lens.rotation[:, 2], VIEW)
         # They fade with their depth in the liver, and nearly vanish behind whatever lies in front of it.
         shown = nearness > 0

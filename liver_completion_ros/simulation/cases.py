@@ -23,7 +23,7 @@ FRAME_PERIOD_S = 0.1
 
 def patch_case(liver: Surface, anterior: np.ndarray, move: Move | None, dense: bool, rng: np.random.Generator) -> Case:
     """A part of `liver` alone: a depth camera's, or the paper's, which has no camera."""
-    surface = liver if move is None else liver.with_vertices(move(liver.vertices))
+    surface = liver if move is None else liver.moved(move)
     view = PatchCamera(surface, anterior).view(rng) if dense else paper_view(surface, anterior, rng)
     return replace(view, move=move, surface=surface)
 
@@ -43,7 +43,7 @@ def frame_cases(
     The camera is one of `CAMERAS`, and the fault one of `FAULTS`. A cover comes after `sound_frames`, over up to ten
     more. The camera may approach for the first 0.6 s.
     """
-    surface = liver if move is None else liver.with_vertices(move(liver.vertices))
+    surface = liver if move is None else liver.moved(move)
     towards = direction_near(np.array([0.0, 0.0, 1.0]), rng, 40)
     scene = SyntheticScene(
         Anatomy(surface, anterior=anterior),

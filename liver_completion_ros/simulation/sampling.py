@@ -1,7 +1,6 @@
 """What the network learns from: views of the liver at rest, queries around it, and deformations.
 
-Training deforms a view as it draws it, so any view goes with any deformation. Nothing here needs a ray caster, and
-nothing shares its camera with the scans that a bundle is validated on.
+Training deforms a view as it draws it, so any view goes with any deformation. Nothing here needs a ray caster.
 """
 
 from collections.abc import Callable, Sequence

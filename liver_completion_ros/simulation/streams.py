@@ -72,7 +72,7 @@ def motion_of(kind: str, body: Body, first: Move, second: Move, rng: np.random.G
 def whole_view(liver: Surface, anterior: np.ndarray, motion: Motion, rng: np.random.Generator) -> Iterator[Moment]:
     """A still structured-light or stereo camera sees the whole front, and the tool. Scored once the motion starts."""
     turn = frame_along(direction_near(np.array([0.0, 0.0, 1.0]), rng, 20))
-    first = Anatomy(liver.with_vertices(motion.shape(0)(liver.vertices)), anterior=anterior)
+    first = Anatomy(liver.moved(motion.shape(0)), anterior=anterior)
     camera, has_organs, seed = str(rng.choice(CAMERAS[:2])), rng.random() < 0.5, int(rng.integers(2**32))
     scene = SyntheticScene(
         first, 200, 150, rng.uniform(280, 380), organs=has_organs, seed=seed, camera=camera, turn=turn
@@ -81,7 +81,7 @@ def whole_view(liver: Surface, anterior: np.ndarray, motion: Motion, rng: np.ran
     for time_s in _times(motion.seconds):
         move = motion.shape(time_s)
         tool = None if motion.grip is None else shaft(move(motion.grip[None])[0], held)
-        shot = scene.frame(time_s, BREATH_MM, surface=liver.with_vertices(move(liver.vertices)), tool=tool)
+        shot = scene.frame(time_s, BREATH_MM, surface=liver.moved(move), tool=tool)
         yield Moment.of(time_s, shot, move, None, time_s >= REST_S)
 
 
@@ -163,7 +163,7 @@ def laparoscope_path(
     kind: str, liver: Surface, anterior: np.ndarray, move: Move, rng: np.random.Generator
 ) -> Iterator[Moment]:
     """One of `PATHS`, over `liver` as `move` deforms it."""
-    scope = Laparoscope(liver.with_vertices(move(liver.vertices)), anterior, rng, not kind.endswith("hand-held"))
+    scope = Laparoscope(liver.moved(move), anterior, rng, not kind.endswith("hand-held"))
     return scope.sweep(move) if kind.startswith("sweep") else scope.close_up(move)
 
 

@@ -55,6 +55,7 @@ def benchmark_nodes(bundle_path: Path, stream: Stream, seconds: float = 20.0, de
         latencies_ms = trial.latencies_ms(breathing)
         still_mm, breathing_mm = trial.errors_mm(still), trial.errors_mm(breathing)
         return {
+            "start_s": trial.start_s,
             "first_pose_s": trial.wait_for_pose_s(starting),
             "sent_hz": len(breathing) / seconds,
             "posed_share": len(trial.posed(breathing)) / len(breathing),
@@ -120,8 +121,10 @@ class _Trial:
         self.still = [Cloud.of(scene.frame(), stream.points) for _ in range(10)]
         self.back = [Cloud.of(_turned(scene.frame()), stream.points) for _ in range(2)]
         self.absent = [Cloud.of(scene.frame(liver=False))]
+        started_s = time.monotonic()
         self._processes = rig.start_both(bundle_path, device=device, allow_unvalidated=True).values()
         self._camera = Camera(rig).connected()
+        self.start_s = time.monotonic() - started_s  # until both are active and take clouds
 
     def play(self, views: list[Cloud], seconds: float) -> list[int]:
         return self._camera.play(views, self._rate_hz, seconds)

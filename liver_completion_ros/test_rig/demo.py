@@ -80,13 +80,13 @@ def _moments(bundle: Bundle) -> Iterator[Moment]:
     body, rng = Body(bundle.field, bundle.anatomy.anterior), np.random.default_rng(1)
     first, liver = deform(body, PAPER_LOADS, 0, "test", 0, least_mm=2.0).move, body.surface
     motion = press(body, first, rng, over=bundle.anatomy.structures["tumour"].centroid)
-    scope = Laparoscope(liver.with_vertices(first(liver.vertices)), body.anterior, rng, has_tf=True, size=(240, 180))
+    scope = Laparoscope(liver.moved(first), body.anterior, rng, has_tf=True, size=(240, 180))
     assert motion.grip is not None
     for time_s in np.arange(0, SECONDS, 1 / RATE_HZ):
         move, back = motion.shape(time_s - PRESS_S), ramp(time_s, SWEEP_S, 2.5)
         way = body.anterior + np.array([0.5, 0.0, -0.6])
         tip = move(motion.grip[None])[0] + 150 * (1 - ramp(time_s, PRESS_S - 0.5, 1.5)) * way
-        shown = liver.with_vertices(move(liver.vertices)), shaft(tip, way)
+        shown = liver.moved(move), shaft(tip, way)
         shot, T = scope.shot(time_s, ramp(time_s, 0, SWEEP_S) - 0.65 * back, 0.0, SWEEP_RANGE_MM + 35 * back, *shown)
         yield Moment.of(time_s, shot, move, T, True)
 

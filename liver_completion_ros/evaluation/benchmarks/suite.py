@@ -18,12 +18,13 @@ from threadpoolctl import threadpool_limits
 from liver_completion_ros.completion.completer import FINE
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
 from liver_completion_ros.evaluation.baselines import BASELINES
+from liver_completion_ros.evaluation.benchmarks.peers import installed_peers
 from liver_completion_ros.evaluation.benchmarks.scaling import USUAL_SIZES, Scaling, measure_scaling
 from liver_completion_ros.evaluation.benchmarks.tracking import PEER_POINTS, PEERS, benchmark_tracking
 from liver_completion_ros.evaluation.outcomes import Method, our_method, rigid_method
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
 from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
-from liver_completion_ros.evaluation.trials import Trial
+from liver_completion_ros.evaluation.trials import Row, Trial
 from liver_completion_ros.geometry import threads
 from liver_completion_ros.geometry.clouds import condense, spread_evenly
 from liver_completion_ros.geometry.surface import Surface
@@ -41,7 +42,14 @@ from liver_completion_ros.reports.tables import Table
 
 GO_ICP_POINTS = 200
 _SAME_POSE_MM = 2.0
-_FIRST_POSE_COLUMNS = ("median_seconds", "accepted_share", "tre_mm", "tre_where_first_accepts_mm", "over_20_mm_share")
+_FIRST_POSE_COLUMNS = (
+    "median_seconds",
+    "accepted_share",
+    "tre_mm",
+    "median_tre_mm",
+    "tre_where_first_accepts_mm",
+    "over_20_mm_share",
+)
 _NO_PY_GOICP = "py-goicp was skipped: it is not installed (see docs/install.md)."
 
 Result = TypeVar("Result")
@@ -55,7 +63,7 @@ class Benchmarks:
 
     def stages(self) -> Table:
         rows, notes = dict[str, dict[str, Any]](), []
-        for view, trials in (("sparse", self._trials), ("dense", trials_of(self._dense_row, self._seed))):
+        for view, (_, trials) in self._views.items():
             runs = [timed(self._pipeline.register, trial.points, trial.viewpoint) for trial in trials]
             times = [result.seconds | {"first pose": seconds} for result, seconds in runs]
             for stage in max(times, key=len):
@@ -81,20 +89,27 @@ class Benchmarks:
     def first_pose(self) -> Table:
         """Every method's set-up is left out of its time."""
         methods = {"best": our_method(self._pipeline), "paper, builtin": self._papers_pipeline("builtin")}
-        methods |= {name: rigid_method(make(self._bundle)) for name, make in BASELINES.items()}
+        peers, skipped = installed_peers(self._bundle)
+        methods |= {name: rigid_method(make(self._bundle)) for name, make in BASELINES.items()} | peers
         for method in methods.values():
             method(self._trials[0])
-        note = _NO_PY_GOICP
+        rows, note = [], _NO_PY_GOICP
         if pygoicp.is_installed():
             methods["paper, pygoicp"] = self._papers_pipeline("pygoicp")
             note = f"A py-goicp search is cut off after {self._limit_s:g} s."
-        measures = summarise(self._row, [score(trial, methods) for trial in self._trials])["methods"]
-        rows = [
-            {"method": name, "times_best": each["median_seconds"] / measures["best"]["median_seconds"]}
-            | {key: each[key] for key in _FIRST_POSE_COLUMNS}
-            for name, each in measures.items()
-        ]
-        return Table("First pose, beside other methods", rows, f"Only `best` has a verdict to refuse with. {note}")
+        for view, (row, trials) in self._views.items():
+            measures = summarise(row, [score(trial, methods) for trial in trials])["methods"]
+            rows += [
+                {
+                    "view": view,
+                    "method": name,
+                    "times_best": each["median_seconds"] / measures["best"]["median_seconds"],
+                }
+                | {key: each[key] for key in _FIRST_POSE_COLUMNS}
+                for name, each in measures.items()
+            ]
+        note = f"Only `best` has a verdict to refuse with. {note} {skipped}".strip()
+        return Table("First pose, beside other methods", rows, note)
 
     def goicp(self) -> Table:
         """On perfect completions, so that the solvers are compared and not the network."""
@@ -188,6 +203,11 @@ class Benchmarks:
     @cached_property
     def _trials(self) -> list[Trial]:
         return list(trials_of(self._row, self._seed))
+
+    @cached_property
+    def _views(self) -> dict[str, tuple[Row, list[Trial]]]:
+        dense = list(trials_of(self._dense_row, self._seed))
+        return {"sparse": (self._row, self._trials), "dense": (self._dense_row, dense)}
 
     @cached_property
     def _pipeline(self) -> Pipeline:

@@ -84,7 +84,7 @@ def _train(study: Study, name: str, rotations: str, samples: Arrays, folder: Pat
 def _test_views(study: Study, body: Body, index: int) -> tuple[Surface, list[np.ndarray]]:
     warp = deform(body, PAPER_LOADS, study.seed, "test", index)
     rng = random_stream(study.seed, "test", index, _VIEW_STREAM)
-    truth = body.surface.with_vertices(warp.move(body.surface.vertices))
+    truth = body.surface.moved(warp.move)
     viewpoints = fixed_viewpoints(truth, frame_along(body.anterior))
     return truth, [paper_view(truth, body.anterior, rng, 0.0, viewpoint=each).points for each in viewpoints]
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32, helper
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.threads import run_ranges
 from liver_completion_ros.registration.search import kernels
@@ -135,7 +135,7 @@ def _bound_range(
         found[cube, 0], found[cube, 5] = best, visited
 
 
-@helper
+@inlined
 def _halve(box: np.ndarray, other: np.ndarray) -> None:
     axis = 0 if box[3] >= max(box[4], box[5]) else 1 if box[4] >= box[5] else 2
     box[3 + axis] /= 2
@@ -145,7 +145,7 @@ def _halve(box: np.ndarray, other: np.ndarray) -> None:
     other[axis] += box[3 + axis]
 
 
-@helper
+@inlined
 def _bound_box(
     xyz: np.ndarray, blur: np.ndarray, cost: kernels.Cost, steepness: float, buffers: kernels.Buffers, box: np.ndarray
 ) -> None:

@@ -6,7 +6,7 @@ work on points less their centroid, as a (3, n) float32 array, and on poses that
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32, helper
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.threads import run_ranges
 from liver_completion_ros.geometry.transforms import rigid
@@ -69,7 +69,7 @@ def _fit_range(
             advance(pose, step[:3], step[3:], trial)
 
 
-@helper
+@inlined
 def _linearise(turned: np.ndarray, spacing_mm: float, buffers: kernels.Buffers, rows: np.ndarray) -> None:
     """Each point's derivatives (by translation, then by rotation about the centroid) and its residual."""
     places, corners, squares = buffers.places, buffers.corners, buffers.squares
@@ -91,7 +91,7 @@ def _linearise(turned: np.ndarray, spacing_mm: float, buffers: kernels.Buffers, 
             rows[3 + axis, n] = turned[j, n] * rows[k, n] - turned[k, n] * rows[j, n]
 
 
-@helper
+@inlined
 def _normal_equations(rows: np.ndarray, squares: np.ndarray, cut: float, normal: np.ndarray) -> None:
     """The upper triangle of [J'J | J'r] over the points that are kept."""
     for i in range(6):
@@ -102,7 +102,7 @@ def _normal_equations(rows: np.ndarray, squares: np.ndarray, cut: float, normal:
             normal[i, j] = total
 
 
-@helper
+@inlined
 def _solve_step(normal: np.ndarray, damping: float, lever2: float, factor: np.ndarray, step: np.ndarray) -> float:
     """The damped Gauss-Newton step, by elimination. Returns how far it moves a typical point."""
     for i in range(6):
@@ -124,7 +124,7 @@ def _solve_step(normal: np.ndarray, damping: float, lever2: float, factor: np.nd
     return np.sqrt(moved2)
 
 
-@helper
+@inlined
 def advance(pose: np.ndarray, shift: np.ndarray, turn: np.ndarray, moved: np.ndarray) -> None:
     """Turn `pose` about its own origin, and shift it. Cayley's map is an exact rotation with no trigonometry."""
     x, y, z = turn[0] / 2, turn[1] / 2, turn[2] / 2
@@ -138,7 +138,7 @@ def advance(pose: np.ndarray, shift: np.ndarray, turn: np.ndarray, moved: np.nda
         moved[j, 3] = pose[j, 3] + shift[j]
 
 
-@helper
+@inlined
 def _copy(pose: np.ndarray, target: np.ndarray) -> None:
     """`target[:] = pose` takes numba seconds to compile."""
     for i in range(3):

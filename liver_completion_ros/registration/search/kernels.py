@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from liver_completion_ros.geometry.compiled import compiled, f32, helper, inlined
+from liver_completion_ros.geometry.compiled import compiled, f32, inlined
 from liver_completion_ros.geometry.distance_field import DistanceField
 
 
@@ -37,7 +37,7 @@ def cell_buffers(n: int) -> Buffers:
     return Buffers(np.empty(n, np.uint32), np.empty((6, n), f32), np.empty((4, 2 * n), f32), np.empty(n, f32))
 
 
-@helper
+@inlined
 def read_cells(cost: Cost, xyz: np.ndarray, shift: tuple[float, float, float], buffers: Buffers) -> None:
     """Find the cell nearest to each of `xyz + shift`, in the grid's frame, and fetch the values at its corners."""
     values, spacing_mm = cost.values, cost.spacing_mm
@@ -84,7 +84,7 @@ def trimmed_count(count: int, trim: float) -> int:
     return int(trim * count)
 
 
-@helper
+@inlined
 def trimmed_sum(squares: np.ndarray, dropped: int) -> tuple[float, float]:
     """The sum of all but the `dropped` largest values, and a cut that only those exceed.
 

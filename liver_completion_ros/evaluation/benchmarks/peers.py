@@ -1,0 +1,85 @@
+"""Peers from PyPI that only the benchmark uses. Their settings are the best of a grid, on simulated scans."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
+
+from liver_completion_ros.evaluation.baselines import FpfhRansacIcp, ManyStartIcp, camera_of
+from liver_completion_ros.evaluation.outcomes import Method, Outcome, rigid_method
+from liver_completion_ros.evaluation.trials import Trial
+from liver_completion_ros.geometry.clouds import condense
+from liver_completion_ros.geometry.transforms import apply, invert, lengths, mean_distance, rigid
+from liver_completion_ros.patient.bundle import Bundle
+from liver_completion_ros.registration.verdict import Reason, Verdict
+
+
+_UNIT_MM = 25.0  # KISS-Matcher expects the sizes of a street in metres.
+
+
+class KissMatcherIcp(FpfhRansacIcp):
+    """KISS-Matcher in place of FPFH and RANSAC. It turns its normals to the origin, so each camera is put there."""
+
+    SAMPLING_MM = 4.0
+
+    def __init__(self, bundle: Bundle) -> None:
+        from kiss_matcher import KISSMatcher, KISSMatcherConfig
+
+        super().__init__(bundle)
+        self._eye = bundle.anatomy.liver.centroid + 1000 * bundle.anatomy.anterior
+        self._front = (self.front - self._eye) / _UNIT_MM
+        self._matcher = lambda: KISSMatcher(KISSMatcherConfig(self.SAMPLING_MM / _UNIT_MM))
+
+    def _roughly(self, scan: Any, viewpoint: np.ndarray | None) -> np.ndarray:
+        eye = camera_of(self._coarse(scan)) if viewpoint is None else viewpoint
+        found = self._matcher().estimate((np.asarray(scan.points) - eye) / _UNIT_MM, self._front)
+        if not found.valid:
+            return rigid(np.eye(3), self.front.mean(axis=0) - scan.get_center())
+        return rigid(found.rotation, _UNIT_MM * found.translation + self._eye) @ rigid(np.eye(3), -eye)
+
+
+class IcpThenCpd:
+    """Many-start ICP, then pycpd's coherent point drift of the part of the liver that the scan lies on.
+
+    The whole liver would shrink onto the scan. CPD's own kernel carries the motion to the targets.
+    """
+
+    POINTS, REACH_MM, WIDTH_MM, STIFFNESS = 300, 6.0, 80.0, 0.3
+
+    def __init__(self, bundle: Bundle) -> None:
+        from pycpd import DeformableRegistration
+
+        self._icp, self._cpd = ManyStartIcp(bundle), DeformableRegistration
+        self._surface = bundle.anatomy.liver.sample(30_000, np.random.default_rng(0))[0]
+        self._tree = KDTree(self._surface)
+
+    def __call__(self, trial: Trial) -> Outcome:
+        assert trial.truth is not None
+        started, (targets, truth) = perf_counter(), (trial.truth.targets_preop, trial.truth.targets)
+        T = self._icp(trial.points, trial.viewpoint)
+        scan = apply(invert(T), condense(trial.points, self.POINTS))
+        under = self._surface[np.unique(self._tree.query(scan)[1])]
+        options = {"alpha": self.STIFFNESS, "beta": self.WIDTH_MM, "sigma2": self.REACH_MM**2}
+        weights = self._cpd(X=scan, Y=under, max_iterations=30, tolerance=0.01, **options).register()[1][1]
+        moved = targets + np.exp(-cdist(targets, under, "sqeuclidean") / (2 * self.WIDTH_MM**2)) @ weights
+        errors_mm, seconds = lengths(apply(T, moved) - truth), perf_counter() - started
+        return Outcome(
+            Verdict(Reason.OK), seconds, mean_distance(apply(T, targets), truth), errors_mm.mean(), errors_mm
+        )
+
+
+PEERS: dict[str, tuple[str, Callable[[Bundle], Method]]] = {  # each with its module
+    "KISS-Matcher + ICP": ("kiss_matcher", lambda bundle: rigid_method(KissMatcherIcp(bundle))),
+    "many-start ICP + CPD": ("pycpd", IcpThenCpd),
+}
+
+
+def installed_peers(bundle: Bundle) -> tuple[dict[str, Method], str]:
+    """And a note on those that are not."""
+    missing = [module for module, _ in PEERS.values() if not find_spec(module)]
+    methods = {name: make(bundle) for name, (module, make) in PEERS.items() if module not in missing}
+    return methods, f"Skipped, as not installed: {', '.join(missing)}." if missing else ""
