@@ -17,7 +17,6 @@ from liver_completion_ros.geometry.transforms import apply, invert, lengths, mea
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.registration.verdict import Reason, Verdict
 
-
 _UNIT_MM = 25.0  # KISS-Matcher expects the sizes of a street in metres.
 
 
