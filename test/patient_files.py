@@ -11,7 +11,9 @@ from vtkmodules.vtkIOPLY import vtkPLYWriter
 from vtkmodules.vtkIOXML import vtkXMLPolyDataWriter
 
 from liver_completion_ros.geometry.surface import Surface
+from liver_completion_ros.geometry.transforms import random_rigid
 
+T_SCAN_PREOP = random_rigid(np.random.default_rng(0))
 CENTRE, RADII = np.array([-70.0, -120.0, -300.0]), np.array([90.0, 65.0, 55.0])
 VOLUME_ML = 4 / 3 * np.pi * RADII.prod() / 1000
 TURN = np.array([-1, -1, 1])

@@ -14,13 +14,11 @@ from unittest.mock import Mock
 import numpy as np
 import psutil
 import pytest
+from patient_files import T_SCAN_PREOP
 from PIL import Image
 
 from liver_completion_ros import api
-from liver_completion_ros.cli.main import main
-from liver_completion_ros.geometry.simplification import simplify
-from liver_completion_ros.geometry.transforms import apply, mean_distance, random_rigid
-from liver_completion_ros.io.exports import ply_bytes
+from liver_completion_ros.geometry.transforms import apply, mean_distance
 from liver_completion_ros.io.meshes import read_mesh
 from liver_completion_ros.patient.bundle import load_bundle
 from liver_completion_ros.pipeline import Pipeline
@@ -31,31 +29,6 @@ from liver_completion_ros.registration.settings import Settings
 from liver_completion_ros.registration.verdict import Evidence
 
 COMMAND = [sys.executable, "-m", "liver_completion_ros.cli.main"]
-T_SCAN_PREOP = random_rigid(np.random.default_rng(0))
-
-
-@pytest.fixture
-def run(monkeypatch, capfd):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["liver-completion", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capfd.readouterr()
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def files(demo_bundle, tmp_path_factory):
-    folder, anatomy = tmp_path_factory.mktemp("Jane_Roe_4711"), demo_bundle.anatomy
-    (folder / "liver.ply").write_bytes(ply_bytes(simplify(anatomy.liver, 6000)))
-    (folder / "tumour.ply").write_bytes(ply_bytes(anatomy.structures["tumour"]))
-    np.savetxt(folder / "landmarks.csv", anatomy.landmarks.points, delimiter=",")
-    points, normals = anatomy.liver.sample(9000, np.random.default_rng(0))
-    scan = apply(T_SCAN_PREOP, points[normals @ anatomy.anterior > 0.2])
-    for name, content in {"scan": scan, "metres": scan / 1000, "flat": scan * [1, 1, 0], "few": scan[:20]}.items():
-        np.savetxt(folder / f"{name}.xyz", content)
-    return folder
 
 
 def is_alive(process):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from scipy.spatial import KDTree
 
+from liver_completion_ros.completion.augmentation import augmented
 from liver_completion_ros.completion.device import choose_device
 from liver_completion_ros.completion.matcher import patch_frames
 from liver_completion_ros.completion.mise import extract_surface
@@ -173,6 +174,15 @@ def test_a_patchs_frames_turn_with_it_whatever_the_signs_of_its_axes(seed):
 def test_degenerate_scans_give_an_empty_or_finite_completion(pipeline, points):
     completion = pipeline.completer.complete(points, mesh=False)
     assert completion.points.shape == completion.preop_points.shape and np.isfinite(completion.preop_points).all()
+
+
+def test_augmentation_dents_about_half_of_the_views_inward_and_tears_none():
+    grid = torch.cartesian_prod(torch.linspace(-60, 60, 25), torch.linspace(-60, 60, 25), torch.zeros(1))
+    points = grid.roll(312 + 1, 0).expand(400, -1, -1)  # The middle comes first, so a dent lies there.
+    moves = augmented(points, 0 * points, 0 * points, points, torch.tensor([0.0, 0, 1]), np.random.default_rng(0))
+    assert 0.3 < (moves[:, 0, 2] < -6).float().mean() < 0.5 and (moves[:, 0, 2] > 12).float().mean() < 0.02
+    slopes = moves.roll(-313, 1).unflatten(1, (25, 25)).diff(dim=1).norm(dim=-1) / 5
+    assert slopes.max() < 1.6
 
 
 def test_a_step_of_muon_is_nearly_orthogonal():

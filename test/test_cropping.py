@@ -164,3 +164,13 @@ def test_the_real_scan_passes_through_in_any_pose(outside_data):
         crop = crop_frame(apply(random_rigid(rng), scan - scan.mean(axis=0)) / 1000, CropSettings())
         assert len(crop.points) > 0.97 * min(len(scan), 16_000)
         assert Segments(crop.points, crop.viewpoint).candidates[0].all()
+
+
+@pytest.mark.parametrize("half_side_m", [0.3, 0.9, 1.6, 100.0])
+def test_a_box_of_any_size_keeps_what_lies_in_it_and_in_range(half_side_m):
+    rng = np.random.default_rng(0)
+    xyz_m, T = rng.uniform(-1.2, 1.2, (5000, 3)).astype(np.float32), random_rigid(rng)
+    crop = CropSettings(box_min_m=(-half_side_m,) * 3, box_max_m=(half_side_m,) * 3, outlier_neighbours=0)
+    placed = apply(T, 1000.0 * xyz_m)
+    kept = (np.abs(placed).max(axis=1) <= 1000 * half_side_m) & (np.linalg.norm(xyz_m, axis=1) <= crop.max_range_m)
+    np.testing.assert_allclose(crop_frame(xyz_m, crop, None, T).points, placed[kept], atol=1e-3)

@@ -17,6 +17,7 @@ from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
 from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.registration.search import pygoicp
+from liver_completion_ros.test_rig import timings
 
 NAME = "DoeJane"
 app = typer.Typer()
@@ -145,12 +146,11 @@ def test_benchmark_times_the_stages_and_skips_what_is_not_installed(monkeypatch)
 def test_benchmark_scores_each_peer_and_each_count_of_threads(monkeypatch):
     monkeypatch.setattr(pygoicp, "find_spec", lambda name: None)
     parts = [word for name in ("first-pose", "threads") for word in ("--part", name)]
-    peers, threads = (
-        table["rows"] for table in json_lines(run("benchmark", "--cases", 1, "--seed", 3, "--json", *parts))
-    )
-    assert [row["method"] for row in peers] == ["best", "paper, builtin", "many-start ICP", "FPFH + RANSAC + ICP"]
-    assert all(row["tre_mm"] < 20 for row in peers[:2])
-    assert [row["tre_mm"] for row in threads] == pytest.approx([peers[0]["tre_mm"]] * len(threads), abs=0.1)
+    peers, threads = (table["rows"] for table in json_lines(run("benchmark", "--cases", 1, "--json", *parts)))
+    dense = {row["method"]: row for row in peers if row["view"] == "dense"}
+    assert {"best", "paper, builtin", "many-start ICP", "FPFH + RANSAC + ICP"} <= set(dense)
+    assert dense["best"]["tre_mm"] < 10 and dense["paper, builtin"]["tre_mm"] < 20
+    assert [row["accepted_share"] for row in threads] == [peers[0]["accepted_share"]] * len(threads)
     assert len({row["go_icp_rms_mm"] for row in threads}) == 1
 
 
@@ -163,6 +163,21 @@ def test_a_benchmark_of_threads_that_fails_leaves_their_count_as_it_was(monkeypa
     with pytest.raises(InputError, match="stopped"):
         run("benchmark", "--cases", 1, "--part", "threads")
     assert kernel_threads.THREADS == 3
+
+
+def test_benchmark_times_the_replay_and_the_python_calls(monkeypatch):
+    monkeypatch.setattr(timings, "SIZES", [(120, 90)])
+    monkeypatch.setattr(timings, "REPLAYS", [(120, 90, 2)])
+    parts = [word for name in ("api", "replay") for word in ("--part", name)]
+    calls, replay = json_lines(run("benchmark", "--cases", 1, "--seconds", 1, "--json", *parts))
+    names = [row["call"] for row in calls["rows"]]
+    assert {"register: 120x90", "overlay: 120x90", "register: 34 probe points alone"} <= set(names)
+    assert [row["bag"] for row in replay["rows"]] == ["120x90 at 2 Hz"]
+
+
+def test_a_command_that_fails_is_given_no_time(tmp_path):
+    with pytest.raises(RuntimeError, match="inspect failed"):
+        timings._run("inspect", tmp_path / "missing.stl")
 
 
 def test_benchmark_names_an_unknown_part():

@@ -8,6 +8,7 @@ from scipy.spatial import ConvexHull
 
 from liver_completion_ros.evaluation.accuracy import score, summarise, trials_of
 from liver_completion_ros.evaluation.baselines import BASELINES
+from liver_completion_ros.evaluation.benchmarks.peers import PEERS
 from liver_completion_ros.evaluation.measured_rows import point_areas_mm2
 from liver_completion_ros.evaluation.outcomes import Outcome, our_method, rigid_method
 from liver_completion_ros.evaluation.shape_metrics import compare_shapes
@@ -113,6 +114,16 @@ def test_a_baseline_registers_an_undeformed_front(demo_bundle, name):
     targets, T = demo_bundle.field.interior(50), random_rigid(rng)
     trial = Trial(apply(T, points), None, 0.5, Truth(targets, apply(T, targets)))
     assert rigid_method(BASELINES[name](demo_bundle))(trial).tre_mm < 2
+
+
+@pytest.mark.parametrize("name", PEERS)
+def test_a_peer_from_pypi_registers_an_undeformed_front(demo_bundle, name):
+    module, make = PEERS[name]
+    pytest.importorskip(module)
+    rng, anatomy = np.random.default_rng(0), demo_bundle.anatomy
+    points, _ = anatomy.liver.sample(12_000, rng, among=unit(anatomy.liver.area_vectors) @ anatomy.anterior > -0.3)
+    targets, T, eye = demo_bundle.field.interior(50), random_rigid(rng), anatomy.liver.centroid + 900 * anatomy.anterior
+    assert make(demo_bundle)(Trial(apply(T, points), apply(T, eye), 0.5, Truth(targets, apply(T, targets)))).tre_mm < 2
 
 
 def test_the_summary_of_answers_whose_errors_are_known():

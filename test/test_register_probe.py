@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from test_commands import T_SCAN_PREOP, files, run  # noqa: F401
+from patient_files import T_SCAN_PREOP
 
 from liver_completion_ros import api
 from liver_completion_ros.geometry.transforms import apply, mean_distance
@@ -17,7 +17,7 @@ def truth(demo_bundle):
 
 
 @pytest.fixture
-def register(run, demo_bundle_path, tmp_path):  # noqa: F811
+def register(run, demo_bundle_path, tmp_path):
     def register(rows, *arguments):
         lines = [f'"{name}",{x:.6f},{y:.6f},{z:.6f}\n' for name, (x, y, z) in rows]
         (tmp_path / "probe.csv").write_text("".join(["name,x,y,z\n", *lines]))
@@ -30,7 +30,7 @@ def error_mm(landmarks_mm, truth):
     return mean_distance(np.array(landmarks_mm), np.array(list(truth.values())))
 
 
-def test_points_are_in_the_scans_unit_and_a_wrong_one_is_named(register, files, truth):  # noqa: F811
+def test_points_are_in_the_scans_unit_and_a_wrong_one_is_named(register, files, truth):
     rows = [("Hilum", truth["hilum"]), ("left lobe", truth["left lobe"]), ("dome", truth["dome"] + [0, 40, 0])]
     status, out, _ = register([(name, point / 1000) for name, point in rows], files / "metres.xyz", "--json")
     result = json.loads(out)
@@ -60,7 +60,7 @@ def test_a_point_with_no_name_is_not_taken_for_the_landmark_of_its_number(regist
     assert status == 2 and "point 2 has no name" in err
 
 
-def test_a_point_shrinks_its_bound_and_many_wrong_ones_refuse(demo_bundle_path, files, truth):  # noqa: F811
+def test_a_point_shrinks_its_bound_and_many_wrong_ones_refuse(demo_bundle_path, files, truth):
     patient, scan = api.Patient(demo_bundle_path, device="cpu"), np.loadtxt(files / "scan.xyz")
     deep = "right lobe, deep"
     alone, probed = patient.register(scan), patient.register(scan, probe={deep: truth[deep]})

@@ -8,11 +8,12 @@ from scipy.special import expit
 from scipy.stats import multivariate_normal
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.geometry.clouds import Completion, condense, spread_evenly
+from liver_completion_ros.geometry.clouds import Completion, condense, local_planes, spread_evenly
 from liver_completion_ros.geometry.range_image import View
 from liver_completion_ros.geometry.transforms import apply, fit_rigid, invert, mean_distance, random_rigid, rigid, unit
 from liver_completion_ros.pipeline import register_frame
 from liver_completion_ros.registration.calibration import COVERAGE, bound_scale, calibrate_verdict, is_wrong
+from liver_completion_ros.registration.correspondences import match
 from liver_completion_ros.registration.dents import Dent
 from liver_completion_ros.registration.error_model import Fields
 from liver_completion_ros.registration.estimate import Estimate
@@ -122,12 +123,14 @@ def test_a_mirrored_or_rescaled_scan_is_refused_for_that(pipeline, demo_body, wa
 
 @pytest.mark.parametrize("fault", ["covered", "fat", "slightly-rescaled"])
 def test_a_fault_is_refused_or_inside_the_bounds(pipeline, demo_body, warps, fault):
-    rng, targets = np.random.default_rng(2), demo_body.interior[::10]
+    rng, targets, codes = np.random.default_rng(2), demo_body.interior[::10], []
     for warp in warps[:5]:
         case = next(frame_cases(demo_body.surface, demo_body.anterior, warp.move, rng, fault=fault))
-        if estimate := pipeline.register(case.points, case.viewpoint).estimate:
+        codes.append((result := pipeline.register(case.points, case.viewpoint)).verdict.code)
+        if estimate := result.estimate:
             errors = np.linalg.norm(estimate.move(targets) - case.move(targets), axis=1)
             assert not is_wrong(errors, estimate.error_bound_mm(targets))
+    assert ("ok" if fault == "slightly-rescaled" else "covered") in codes
 
 
 @pytest.mark.parametrize("side", range(8))
@@ -412,6 +415,46 @@ def test_points_are_spread_as_a_plain_farthest_point_search_spreads_them(seed):
     for _ in range(40):
         chosen.append(cdist(points, points[chosen]).min(axis=1).argmax())
     assert spread_evenly(points, 41).tolist() == chosen
+
+
+@pytest.mark.parametrize("flatness", [[30, 20, 0.0], [30, 20, 1.0], [1.0, 30, 30], [30, 2.0, 20]])
+def test_local_planes_are_those_of_a_general_eigensolver(flatness):
+    points = np.random.default_rng(0).normal(size=(1200, 3)) * flatness + 500
+    normals, neighbours, roughness_mm = local_planes(points, 12)
+    np.testing.assert_array_equal(neighbours, cdist(points, points).argsort(axis=1)[:, :12])
+    spreads, axes = np.linalg.eigh([np.cov(points[each].T, bias=True) for each in neighbours])
+    np.testing.assert_allclose(np.abs((normals * axes[..., 0]).sum(axis=1)), 1, atol=1e-6)
+    np.testing.assert_allclose(roughness_mm, np.sqrt(np.abs(spreads[:, 0])), atol=1e-4)
+
+
+def test_condensing_drops_lone_points_from_a_dense_scan(front):
+    strays = front[:30] + np.random.default_rng(0).normal(0, 30, (30, 3)) - [0, 150, 0]
+    assert cdist(condense(np.vstack([front, strays]), 300), front).min(axis=1).max() < 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_correspondences_give_the_distance_to_the_deformed_mesh(pipeline, demo_body, seed):
+    rng, registrar = np.random.default_rng(seed), pipeline.registrar
+    sizes = np.r_[0, 0, 0, rng.normal(0, 0.7, 20)]
+    liver = registrar.prior.surface.moved(registrar.prior.warp(sizes).move)
+    points, normals = liver.sample(300, rng, among=unit(liver.area_vectors) @ demo_body.anterior > 0.5)
+    heights_mm = rng.uniform(-2, 4, 300)
+    points = points + heights_mm[:, None] * normals
+    found_mm, ways = match(registrar.model, points, sizes, demo_body.anterior, np.full(300, -1), True)
+    assert np.quantile(np.abs(found_mm - heights_mm), 0.95) < 0.4 and np.median((ways * normals).sum(axis=1)) > 0.99
+
+
+def test_stopping_early_on_a_plain_lead_changes_no_verdict_and_no_pose(pipeline, demo_bundle, held_out, demo_body):
+    calibration = pipeline.registrar.calibration
+    levels = calibration.settings.levels
+    levels = levels._replace(middle=levels.middle._replace(plain=np.inf), fine=levels.fine._replace(plain=np.inf))
+    thorough = Registrar(demo_bundle, None, calibration._replace(settings=calibration.settings._replace(levels=levels)))
+    plain = sorted(held_out, key=lambda each: -each[1].evidence.over_elsewhere)[:3]
+    for case, quick in plain:
+        segments = Segments(case.points)
+        full = register_frame(thorough, segments, pipeline.complete(pipeline.likeliest_liver(segments)))
+        assert quick.evidence.over_elsewhere != full.evidence.over_elsewhere and quick.verdict.code == full.verdict.code
+        assert mean_distance(*(each.unchecked.move(demo_body.interior) for each in (quick, full))) < 0.5
 
 
 def test_loose_bounds_are_refused(pipeline, demo_bundle, front, registered):

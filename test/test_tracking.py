@@ -228,15 +228,15 @@ def test_no_frame_without_the_liver_gets_a_pose(demo_bundle, rig):
 def test_a_search_is_judged_on_the_newest_frame(rig, scene):
     first, later = scene.frame(), scene.frame(shift_mm=(3, 6, 0))
     rig.show(first.xyz_m)
-    outcome = rig.start_search(first.T_camera_preop)
+    search = rig.start_search(first.T_camera_preop)
     rig.show(scene.frame(liver=False).xyz_m)
-    assert rig.follower.finish(outcome, rig.now_s) is None
+    assert rig.follower.finish(search, rig.now_s) is None
     assert rig.status.state == "searching"
 
     rig.show(first.xyz_m)
-    outcome = rig.start_search(first.T_camera_preop)
+    search = rig.start_search(first.T_camera_preop)
     rig.show(later.xyz_m)
-    pose = rig.follower.finish(outcome, rig.now_s)
+    pose = rig.follower.finish(search, rig.now_s)
     assert pose.stamp_ns == rig.frame.stamp_ns
     assert rig.error_mm(pose, later.T_camera_preop) < 1.0
 
@@ -403,8 +403,8 @@ def test_freeze_release_register_again_and_reset(rig, scene):
     assert rig.error_mm(rig.show(moved.xyz_m), shifted(T, 4, 2, 0)) < 0.5
 
     rig.follower.register_again()
-    outcome = rig.start_search(moved.T_camera_preop)
+    search = rig.start_search(moved.T_camera_preop)
     rig.follower.reset()
     assert rig.show(moved.xyz_m) is None
-    assert rig.follower.finish(outcome, rig.now_s) is None
-    assert rig.status == replace(rig.status, state="searching", frozen=False)
+    assert rig.follower.finish(search, rig.now_s) is None
+    assert (rig.status.state, rig.status.frozen) == ("searching", False)

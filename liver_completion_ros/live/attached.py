@@ -20,7 +20,7 @@ class AttachedProbe:
     def __init__(self, own: Probing) -> None:
         self._own = own
         self.clear()
-        self.is_new = False
+        self.is_new = False  # No earlier points are left to take out of the pose.
 
     def clear(self) -> None:
         self._probe: Probe | None = None
