@@ -99,12 +99,13 @@ def test_mise_closes_a_solid_at_the_border_and_finds_nothing_in_empty_space():
 
 
 def test_the_mesh_is_the_whole_deformed_liver_and_lies_on_the_scan(pipeline, demo_body, cases):
-    overlaps = []
+    overlaps, gaps_mm = [], []
     for case in cases:
         mesh, truth = pipeline.mesh(case.points), case.move(demo_body.interior)
         shared_ml = contains(mesh, truth).mean() * demo_body.surface.volume_ml
         overlaps.append(shared_ml / (mesh.volume_ml + demo_body.surface.volume_ml - shared_ml))
-        assert np.median(Scene(mesh).distance(case.points)) < 1.0  # The noise alone leaves 0.67.
+        gaps_mm.append(np.median(Scene(mesh).distance(case.points)))
+    assert np.median(gaps_mm) < 0.8 and max(gaps_mm) < 1.5  # The noise alone leaves 0.67.
     assert np.median(overlaps) > 0.8
 
 

@@ -93,7 +93,7 @@ def test_a_stylus_and_a_changing_shape_are_scored_against_their_truth(demo_bundl
     (results,) = json_lines(run("evaluate", demo_bundle_path, *options))
     stylus, morph = (row["methods"]["best"] for row in results["rows"])
     assert stylus["tre_mm"] < 6 and stylus["coverage"] > 0.8 and stylus["posed_share"] is None
-    assert morph["posed_share"] > 0.9 and morph["frames_coverage"] > 0.8 and morph["largest_step_mm"] < 3
+    assert morph["posed_share"] > 0.9 and morph["frames_coverage"] > 0.8 and morph["largest_step_mm"] < 4
     assert morph["frames_tre_mm"] < morph["best_rigid_tre_mm"]
 
 

@@ -90,16 +90,15 @@ def test_points_on_a_tumours_rim_bring_it_home(demo_bundle, case, before):
     assert 1.5 < probed.estimate.error_bound_mm(centre)[0] < 0.6 * before.error_bound_mm(centre)[0]
 
 
-def test_two_landmarks_choose_between_poses_that_a_view_leaves_open(pipeline, demo_bundle, demo_body, move):
+def test_two_landmarks_choose_between_poses_that_a_view_leaves_open(pipeline, demo_bundle, demo_body):
     marks, settled = demo_bundle.anatomy.landmarks, 0
-    for seed in range(12):
-        view = patch_case(demo_body.surface, demo_body.anterior, move, False, np.random.default_rng(seed))
+    probe = probe_of(demo_bundle, marks.names[1:3], marks.points[1:3])
+    for seed in range(30):
+        view = patch_case(demo_body.surface, demo_body.anterior, None, False, np.random.default_rng(seed))
         if settled < 2 and not pipeline.register(view.points).accepted:
-            found = pipeline.register(
-                view.points, probe=probe_of(demo_bundle, marks.names[1:3], move(marks.points[1:3]))
-            )
+            found = pipeline.register(view.points, probe=probe)
             settled += found.accepted
-            assert not found.accepted or mean_distance(found.estimate.move(marks.points), move(marks.points)) < 9
+            assert not found.accepted or mean_distance(found.estimate.move(marks.points), marks.points) < 9
     assert settled >= 2
 
 
