@@ -103,10 +103,10 @@ def test_bounds_grow_in_a_close_up_and_shrink_when_the_rest_is_seen_again(pipeli
     for number, range_mm in enumerate([*np.linspace(170, 50, 20), *[50] * 45, *np.linspace(50, 170, 20), *[170] * 5]):
         poses.append(pose := play(player, now := moment(number, 0.5, range_mm)))
         misses_mm.append(np.linalg.norm(errors(pose, now, targets), axis=1).mean())
-    assert max(misses_mm) < misses_mm[0] + 3  # The registration's own error is not the close-up's.
     first, near, stayed, back = (poses[number].figures for number in (0, 20, 64, -1))
     assert stayed["seen_share"] * stayed["visible_share"] < 0.06
     assert first["mean_bound_mm"] < near["mean_bound_mm"] < stayed["mean_bound_mm"]
+    assert misses_mm[0] < 6 and max(misses_mm) < first["mean_bound_mm"]
     assert back["mean_bound_mm"] < 0.95 * stayed["mean_bound_mm"]
 
 

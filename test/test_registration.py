@@ -445,13 +445,15 @@ def test_correspondences_give_the_distance_to_the_deformed_mesh(pipeline, demo_b
 
 
 def test_stopping_early_on_a_plain_lead_changes_no_verdict_and_no_pose(pipeline, demo_bundle, front, warps, demo_body):
-    calibration = pipeline.registrar.calibration
-    levels = calibration.settings.levels
-    levels = levels._replace(middle=levels.middle._replace(plain=np.inf), fine=levels.fine._replace(plain=np.inf))
-    thorough = Registrar(demo_bundle, None, calibration._replace(settings=calibration.settings._replace(levels=levels)))
+    def registrar(plain):
+        levels = (usual := Settings()).levels
+        levels = levels._replace(middle=levels.middle._replace(plain=plain), fine=levels.fine._replace(plain=plain))
+        return Registrar(demo_bundle, None, Calibration(1.1, settings=usual._replace(levels=levels)))
+
+    registrars = registrar(20.0), registrar(np.inf)  # The usual limits are beyond this smooth liver's leads.
     for warp in warps[:3]:
-        quick, segments = pipeline.register(warp.move(front)), Segments(warp.move(front))
-        full = register_frame(thorough, segments, pipeline.complete(pipeline.likeliest_liver(segments)))
+        scan = warp.move(front)
+        quick, full = (uncropped(each, scan, pipeline.complete(scan)) for each in registrars)
         assert quick.evidence != full.evidence and quick.verdict.code == full.verdict.code
         assert mean_distance(*(each.unchecked.move(demo_body.interior) for each in (quick, full))) < 0.5
 
