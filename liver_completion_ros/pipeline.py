@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -19,11 +19,12 @@ from scipy.spatial import KDTree
 from liver_completion_ros.geometry.clouds import Completion
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.surface import Surface
-from liver_completion_ros.geometry.threads import one_blas_thread
+from liver_completion_ros.geometry.threads import one_blas_thread, together
 from liver_completion_ros.geometry.transforms import apply, invert
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.estimator import Fit
+from liver_completion_ros.registration.observations import Observations
 from liver_completion_ros.registration.probe_verdict import with_probe
 from liver_completion_ros.registration.probing import landmark_seeds
 from liver_completion_ros.registration.registrar import Registrar, Registration
@@ -85,19 +86,41 @@ class Pipeline:
         probe: Probe | None = None,
     ) -> Registration:
         """Finds the liver among `points` (mm), which may be a whole frame or the liver alone."""
-        method, seconds = self.registrar.options.method, dict[str, float]()
+        seconds: dict[str, float] = {}
         with _stage("segmentation", seconds), one_blas_thread():
             segments = Segments(points, viewpoint)
         with _stage("completion", seconds), one_blas_thread():
-            uses_network = method != "no-completion" and self.registrar.settings.search.uses_network
-            completion = self.complete(self.likeliest_liver(segments), method == "paper") if uses_network else None
-        found = register_frame(self.registrar, segments, completion, targets, probe)
+            # The network keeps one core busy. Another sweeps the first candidate, which is mostly the liver.
+            completion, first = together(partial(self._propose, segments), partial(self._sweep_ahead, segments, probe))
+        found = register_frame(self.registrar, segments, completion, targets, probe, first)
         if probe:
             with _stage("probe", seconds):
                 strokes = segments.points if len(segments.points) < DENSE_POINTS and viewpoint is None else None
                 own = self.registrar.bundle.anatomy.landmarks.points
                 found = with_probe(self.registrar, found, probe, strokes, own if targets is None else targets)
         return replace(found, seconds=seconds | found.seconds)
+
+    def _propose(self, segments: Segments) -> Completion | None:
+        method = self.registrar.options.method
+        if method == "no-completion" or not self.registrar.settings.search.uses_network:
+            return None
+        return self.complete(self.likeliest_liver(segments), method == "paper")
+
+    def _sweep_ahead(self, segments: Segments, probe: Probe | None) -> _Swept | None:
+        with suppress(np.linalg.LinAlgError):  # `register_frame` meets it again, and refuses.
+            return _sweep(self.registrar, segments, segments.candidates[0], probe)
+        return None
+
+
+class _Swept(NamedTuple):
+    observations: Observations
+    fits: list[Fit]
+
+
+def _sweep(registrar: Registrar, segments: Segments, group: np.ndarray, probe: Probe | None) -> _Swept | None:
+    """None for too few points."""
+    observations = registrar.observe(segments, group, probe)
+    return observations and _Swept(observations, registrar.hypotheses.sweep(observations))
 
 
 def register_frame(
@@ -106,16 +129,18 @@ def register_frame(
     completion: Completion | None,
     targets: np.ndarray | None = None,
     probe: Probe | None = None,
+    swept: _Swept | None = None,
 ) -> Registration:
     """`targets` are the pre-operative points whose bounds must hold, the bundle's landmarks by default.
 
     The `probe`'s landmarks propose poses and choose among them. `with_probe` then fits all of its points.
+    `swept` is the first candidate's sweep, if that has been made.
     """
     settings, seconds, seed = registrar.settings, dict[str, float](), registrar.seed(completion)
     too_few = Registration(refusal(Reason.NO_DATA, least=settings.verdict.least_points))
     try:
         with one_blas_thread():
-            if (found := _find_liver(registrar, segments, completion, seed, probe, seconds)) is None:
+            if (found := _find_liver(registrar, segments, completion, seed, probe, swept, seconds)) is None:
                 return too_few
             segments, group, explained, fits, search = found
             with _stage("observations", seconds):
@@ -152,6 +177,7 @@ def _find_liver(
     completion: Completion | None,
     seed: np.ndarray | None,
     probe: Probe | None,
+    first: _Swept | None,
     seconds: dict[str, float],
 ) -> _Found | None:
     """The liver that explains the most of the frame. Only that is judged, for some part of any liver fits any other."""
@@ -160,20 +186,22 @@ def _find_liver(
         if best and best.explained > min(group.sum(), 0.5 * best.group.sum()):
             continue
         for _ in range(2):  # A fit that corrects the candidate much has searched for the wrong points.
-            with _stage("observations", seconds):
-                if not (observations := registrar.observe(segments, group, probe)):
+            with _stage("hypotheses", seconds):
+                swept = first if group is segments.candidates[0] else None
+                if (swept := swept or _sweep(registrar, segments, group, probe)) is None:
                     break
             with _stage("go-icp", seconds):
                 if search is None or seed is None:  # A completion is the same for every candidate.
-                    search = registrar.go_icp(observations.points, completion, seed)
+                    search = registrar.go_icp(swept.observations.points, completion, seed)
             with _stage("hypotheses", seconds):
                 proposals = [T for T in (seed, search.T_preop_scan if search else None) if T is not None]
-                fits = registrar.hypotheses.search(observations, proposals + (landmark_seeds(probe) if probe else []))
+                proposals += landmark_seeds(probe) if probe else []
+                fits = registrar.hypotheses.search(swept.observations, proposals, swept.fits)
                 found = _Found(*registrar.on_liver(segments, group, fits), fits, search)
             is_settled, group = (found.group & group).sum() > 0.85 * (found.group | group).sum(), found.group
             if is_settled or (best and found.explained < best.explained / 4):
                 break
-        if observations and (best is None or found.explained > best.explained):
+        if swept and (best is None or found.explained > best.explained):
             best = found
     return best
 

@@ -46,14 +46,14 @@ class Hypotheses:
         self._prior, self._model, self._anterior, self._settings = prior, model, anterior, settings
         self._sweep, self._hub_modes = Sweep(model, field, anterior), model.vertex_modes[model.hubs]
 
-    def search(self, observations: Observations, proposals: Sequence[np.ndarray]) -> list[Fit]:
-        """Rough fits, the best first: from each `T_preop_scan` proposed, and from every other place, scale and hand."""
-        search, liver, levels = self._settings.search, self._settings.explanations.liver, self._settings.levels
+    def sweep(self, observations: Observations) -> list[Fit]:
+        """Coarse fits from every place, scale and hand."""
+        search, liver = self._settings.search, self._settings.explanations.liver
         points, middle = observations.points, self._prior.interior.mean(axis=0)
 
         def swept(scale: float) -> list[Hypothesis]:
             if scale == 1:
-                return [Hypothesis(liver, T) for T in (*proposals, *self._sweep(points, search.starts))]
+                return [Hypothesis(liver, T) for T in self._sweep(points, search.starts)]
             if scale < 0:
                 poses = self._sweep(apply(_MIRROR, points), search.other_starts, _FRONT_SHARE)
                 return [Hypothesis(liver, T @ _MIRROR) for T in poses]
@@ -61,22 +61,25 @@ class Hypotheses:
             return [Hypothesis(liver, rigid(T[:3, :3], middle + scale * (T[:3, 3] - middle)), size) for T in poses]
 
         starts = [start for each in in_parallel(swept, [1, -1, *search.other_scales]) for start in each]
-        coarse, finer = (
-            Estimator(self._model, self._settings, observations, at) for at in (levels.coarse, levels.middle)
-        )
-        return self._ranked(finer, self._contenders(self.kinds(self._ranked(coarse, starts)), finer.level))
+        return self._fitted(self._estimator(observations, self._settings.levels.coarse), starts)
+
+    def search(self, observations: Observations, proposals: Sequence[np.ndarray], swept: list[Fit]) -> list[Fit]:
+        """Rough fits, the best first: from each `T_preop_scan` proposed, and from the best of the `sweep`."""
+        levels, starts = self._settings.levels, [Hypothesis(self._settings.explanations.liver, T) for T in proposals]
+        proposed = self._fitted(self._estimator(observations, levels.coarse), starts) if starts else []
+        contenders = self._contenders(self.kinds(_ranked(proposed + swept)), levels.middle)
+        return _ranked(self._fitted(self._estimator(observations, levels.middle), contenders))
 
     def decide(self, estimator: Estimator, rough: list[Fit]) -> Kinds:
         """The contenders' fits at this estimator's level. A kind that is plainly behind only keeps its distance."""
         before, level = self.kinds(rough), estimator.level
         beaten = [[], *(kind if before.margin(kind) > level.plain else [] for kind in before[1:])]
         open_kinds = Kinds(*([] if out else kind for kind, out in zip(before, beaten, strict=True)))
-        after = self.kinds(self._ranked(estimator, self._contenders(open_kinds, level)))
+        after = self.kinds(_ranked(self._fitted(estimator, self._contenders(open_kinds, level))))
         for kind, out in zip(after, beaten, strict=True):
             if out:
                 behind = self._settings.search.lead_growth * before.margin(out)
-                kind.append(replace(out[0], log_evidence=after.near[0].log_evidence - behind))
-                kind.sort(key=lambda fit: -fit.log_evidence)
+                kind[:] = _ranked([*kind, replace(out[0], log_evidence=after.near[0].log_evidence - behind)])
         return after
 
     def kinds(self, fits: list[Fit]) -> Kinds:
@@ -98,14 +101,14 @@ class Hypotheses:
     def weigh(self, points: np.ndarray, poses: np.ndarray) -> np.ndarray:
         """The log evidence of a rough fit to the points from each `T_preop_scan`."""
         settings, level = self._settings, self._settings.levels.middle
-        estimator = Estimator(self._model, settings, Observations(condense(points, level.points)), level)
+        estimator = self._estimator(Observations(condense(points, level.points)), level)
         starts = [Hypothesis(settings.explanations.liver, T) for T in poses]
         with one_blas_thread(), suppress(np.linalg.LinAlgError):
             return np.array([fit.log_evidence for fit in self._fitted(estimator, starts)])
         return np.zeros(len(poses))
 
-    def _ranked(self, estimator: Estimator, starts: Sequence[Hypothesis]) -> list[Fit]:
-        return sorted(self._fitted(estimator, starts), key=lambda fit: -fit.log_evidence)
+    def _estimator(self, observations: Observations, level: Level) -> Estimator:
+        return Estimator(self._model, self._settings, observations, level)
 
     def _fitted(self, estimator: Estimator, starts: Sequence[Hypothesis]) -> list[Fit]:
         fits = estimator.fit_all(starts)
@@ -147,6 +150,10 @@ class Hypotheses:
         """Where each fit puts the probes, in the scan: (fits, probes, 3)."""
         poses, moved = _bent(fits, self._prior.probes, self._prior.probe_modes)
         return (moved - poses[:, None, :3, 3]) @ poses[:, :3, :3]
+
+
+def _ranked(fits: list[Fit]) -> list[Fit]:
+    return sorted(fits, key=lambda fit: -fit.log_evidence)
 
 
 def _bent(fits: list[Fit], points: np.ndarray, modes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

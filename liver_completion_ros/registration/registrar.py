@@ -140,9 +140,9 @@ class Registrar:
         if method != "no-completion" and search.uses_network:
             if completion is None or seed is None:
                 return None
-            points = (
-                completion if method == "best" else self.fit_completion(replace(completion, mesh=None), points)
-            ).points
+            if method == "paper":
+                completion = self.fit_completion(replace(completion, mesh=None), points)
+            points = completion.points
         if method == "best":
             points, budget = points[: search.go_icp_points], search.go_icp_budget
         else:
