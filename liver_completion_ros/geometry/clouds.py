@@ -111,6 +111,6 @@ def _farthest_points(xyz: np.ndarray, count: int) -> np.ndarray:
         for i in range(len(gap)):
             gap[i] = min(gap[i], f32((xyz[0, i] - x) ** 2 + (xyz[1, i] - y) ** 2 + (xyz[2, i] - z) ** 2))
             # Such floats order as their bits do. With the index below them, this is a maximum, and vectorises.
-            most = max(most, np.int64(f32(gap[i]).view(np.int32)) << 32 | len(gap) - i)
+            most = max(most, int(np.int64(f32(gap[i]).view(np.int32))) << 32 | len(gap) - i)
         chosen[k] = len(gap) - (most & 0xFFFFFFFF)
     return chosen

@@ -160,7 +160,7 @@ def _walk(model: Model, vertex: int, query: _Six) -> int:
             least = min(least, np.int32(_cost(_row(model.table, model.neighbours[vertex, k]), query) | k))
         if least & _INDEX_BITS == 0 or least >= last:
             return vertex
-        last, vertex = np.int32(least & ~_INDEX_BITS), np.int64(model.neighbours[vertex, least & _INDEX_BITS])
+        last, vertex = np.int32(least & ~_INDEX_BITS), int(np.int64(model.neighbours[vertex, least & _INDEX_BITS]))
 
 
 @inlined
