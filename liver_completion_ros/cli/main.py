@@ -1,5 +1,6 @@
 """The entry point. Exit status: 0 all went well, 1 a scan was refused or a bundle failed, 2 bad input, 3 a crash."""
 
+import atexit
 import gc
 import sys
 import traceback
@@ -25,6 +26,7 @@ for command in (inspect, prepare, upgrade, register, replay, evaluate, benchmark
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Collecting torch's objects would delay the exit.
     gc.set_threshold(100_000)  # At the usual 700, collections take a sixth of the time that the imports do.
     try:
         app(prog_name="liver-completion")

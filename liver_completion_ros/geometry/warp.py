@@ -41,7 +41,8 @@ class Grid:
 
     def corners_of(self, cells: np.ndarray) -> np.ndarray:
         """The node numbers of each cell: (n, 8)."""
-        return (cells[:, None] + CORNERS) @ np.array([self.shape[1] * self.shape[2], self.shape[2], 1])
+        strides = np.array([self.shape[1] * self.shape[2], self.shape[2], 1])
+        return (cells @ strides)[:, None] + CORNERS @ strides
 
     def interpolation(self, points: np.ndarray) -> sparse.csr_matrix:
         """The matrix that takes values at the nodes to values at `points`."""

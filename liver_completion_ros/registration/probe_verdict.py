@@ -6,10 +6,11 @@ from itertools import product
 import numpy as np
 
 from liver_completion_ros.geometry.clouds import condense
+from liver_completion_ros.geometry.threads import in_parallel, one_blas_thread
 from liver_completion_ros.geometry.transforms import invert
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.estimate import Estimate
-from liver_completion_ros.registration.probing import Probed, landmark_seeds, observe
+from liver_completion_ros.registration.probing import Probed, fitted_points, landmark_seeds, observe
 from liver_completion_ros.registration.registrar import Registrar, Registration
 from liver_completion_ros.registration.settings import Explanation
 from liver_completion_ros.registration.verdict import Reason, Verdict, refusal, too_wide
@@ -57,17 +58,13 @@ def _bounded(registrar: Registrar, probed: Probed, targets: np.ndarray) -> Verdi
 def _alone(registrar: Registrar, probe: Probe) -> tuple[Probed, Verdict | None]:
     """The fit, and the rival explanation that refuses it, if one does."""
     own, explanations = registrar.settings.probing, registrar.settings.explanations
-    liver, mirrored = (
-        _from_landmarks(registrar, probe, explanations.liver),
-        replace(probe, points=probe.points * _MIRROR),
-    )
-    scales = [_from_landmarks(registrar, probe, each) for each in (explanations.smaller, explanations.larger)]
+    some = probe[fitted_points(probe, own)]  # Only the liver's fit needs a residual for every point.
+    jobs = [(probe, explanations.liver), (replace(some, points=some.points * _MIRROR), explanations.liver)]
+    jobs += [(some, each) for each in (explanations.reshaped, explanations.smaller, explanations.larger)]
+    with one_blas_thread():
+        liver, mirrored, reshaped, *scales = in_parallel(lambda job: _from_landmarks(registrar, *job), jobs)
     rescaled = max(scales, key=lambda fit: fit.log_evidence)
-    rivals = {
-        Reason.MIRRORED: _from_landmarks(registrar, mirrored, explanations.liver),
-        Reason.SCALE: rescaled,
-        Reason.ANOTHER_LIVER: _from_landmarks(registrar, probe, explanations.reshaped),
-    }
+    rivals = {Reason.MIRRORED: mirrored, Reason.SCALE: rescaled, Reason.ANOTHER_LIVER: reshaped}
     leads = {
         code: liver.log_evidence - fit.log_evidence + odds
         for (code, fit), odds in zip(rivals.items(), own.odds, strict=True)

@@ -49,11 +49,15 @@ class _Rows(NamedTuple):
     left_out: np.ndarray  # the variance of the local error that the unknowns do not hold
 
 
+def fitted_points(probe: Probe, own: Probing) -> np.ndarray:
+    on_surfaces, landmarks = np.flatnonzero(~probe.is_landmark), np.flatnonzero(probe.is_landmark)
+    spread = on_surfaces[spread_evenly(probe.points[on_surfaces], own.most_points)]
+    return np.append(landmarks[: own.most_points // 3], spread)
+
+
 def observe(before: Estimate, probe: Probe, own: Probing) -> Probed:
     """`before`, which has seen no probe point, given these. Of many points on surfaces, only some are fitted."""
-    on_surfaces = np.flatnonzero(~probe.is_landmark)
-    chosen = np.flatnonzero(probe.is_landmark)[: own.most_points // 3]
-    chosen = np.append(chosen, on_surfaces[spread_evenly(probe.points[on_surfaces], own.most_points)])
+    chosen = fitted_points(probe, own)
     some, start = probe[chosen], _with_local_error(before, probe[chosen], own)
     estimate, step, used = start, np.zeros(len(start.covariance)), np.ones(len(some), bool)
     for wary_mm in own.wary_mm:  # A point on a surface may at first be nearest to the wrong part of it.
