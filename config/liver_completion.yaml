@@ -1,5 +1,5 @@
 # Every parameter but `patient`, at its default. Copy this file, change what you need, and pass it as params_file:=.
-# docs/ros.md has the ranges. Numbers can also be changed while the nodes run, with `ros2 param set`.
+# docs/ros.md explains them. Numbers can also be changed while the nodes run, with `ros2 param set`.
 /**:
   ros__parameters:
     # Every node
