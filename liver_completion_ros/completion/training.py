@@ -52,6 +52,7 @@ class Trainer:
             self._optimisers.append(Muon(matrices, settings.muon_rate))
         # For each step: both training figures, and the validation's or NaN.
         self._log = torch.full((settings.steps, 3), torch.nan, device=device)
+        self._steps_done = 0  # The log cannot tell: a loss that has diverged is NaN too.
 
     def train(self, samples: dict[str, np.ndarray], checkpoint: Path, report: Callable[[int], None]) -> None:
         """Goes on from `checkpoint` if it exists, with the same result as an unbroken run. `report` gets each step.
@@ -73,6 +74,7 @@ class Trainer:
             if time.monotonic() - saved_at > _CHECKPOINT_EVERY_S or step == steps - 1:
                 self._save(checkpoint, step + 1)
                 saved_at = time.monotonic()
+            self._steps_done = step + 1
             report(step + 1)
 
     @property
@@ -82,7 +84,7 @@ class Trainer:
     @property
     def occupancy_losses(self) -> np.ndarray:
         """Of each step so far."""
-        return self._log[self._log[:, 0].isfinite(), 0].cpu().numpy()
+        return self._log[: self._steps_done, 0].cpu().numpy()
 
     @property
     def curves(self) -> dict[str, list[float]]:
