@@ -146,11 +146,15 @@ def test_benchmark_times_the_stages_and_skips_what_is_not_installed(monkeypatch)
 def test_benchmark_scores_each_peer_and_each_count_of_threads(monkeypatch):
     monkeypatch.setattr(pygoicp, "find_spec", lambda name: None)
     parts = [word for name in ("first-pose", "threads") for word in ("--part", name)]
-    peers, threads = (table["rows"] for table in json_lines(run("benchmark", "--cases", 1, "--json", *parts)))
+    peers, threads = (
+        table["rows"] for table in json_lines(run("benchmark", "--cases", 1, "--seed", 3, "--json", *parts))
+    )
     dense = {row["method"]: row for row in peers if row["view"] == "dense"}
     assert {"best", "paper, builtin", "many-start ICP", "FPFH + RANSAC + ICP"} <= set(dense)
     assert dense["best"]["tre_mm"] < 10 and dense["paper, builtin"]["tre_mm"] < 20
     assert [row["accepted_share"] for row in threads] == [peers[0]["accepted_share"]] * len(threads)
+    assert all(row["tre_mm"] < 20 for row in peers[:2])
+    assert [row["tre_mm"] for row in threads] == pytest.approx([peers[0]["tre_mm"]] * len(threads), abs=0.1)
     assert len({row["go_icp_rms_mm"] for row in threads}) == 1
 
 
