@@ -71,7 +71,7 @@ setup(
             f"completion_node = {PACKAGE}.nodes.main:completion",
             f"registration_node = {PACKAGE}.nodes.main:registration",
             f"igtl_node = {PACKAGE}.nodes.main:igtl",
-            f"recorded_tf = {PACKAGE}.nodes.recorded_tf:main",
+            f"recorded_tf = {PACKAGE}.nodes.main:recorded_tf",
         ]
     },
 )

@@ -7,18 +7,19 @@ This reads /tf itself, so that it runs without tf2_ros. With a tf2_ros.Buffer, l
 `liver/targets`, in the robot's own base frame.
 """
 
-import contextlib
 import json
 import re
+import signal
+import threading
 import time
 
 import numpy as np
 import rclpy
 from diagnostic_msgs.msg import DiagnosticStatus
 from rclpy.clock import Clock, ClockType
-from rclpy.executors import ExternalShutdownException
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
+from rclpy.signals import SignalHandlerOptions
 from rclpy.time import Time
 from sensor_msgs.msg import PointCloud2
 from std_msgs.msg import String
@@ -85,6 +86,10 @@ class TargetUser(Node):
 
 
 if __name__ == "__main__":
-    rclpy.init()
-    with contextlib.suppress(KeyboardInterrupt, ExternalShutdownException):
-        rclpy.spin(TargetUser())
+    stop = threading.Event()  # A KeyboardInterrupt while rclpy converts a message would end in a RuntimeError.
+    signal.signal(signal.SIGINT, lambda *_: stop.set())
+    rclpy.init(signal_handler_options=SignalHandlerOptions.NO)
+    node = TargetUser()
+    while not stop.is_set():
+        rclpy.spin_once(node)
+    rclpy.shutdown()

@@ -48,7 +48,7 @@ def test_every_committed_file_of_the_package_is_installed(installed):
     assert shared and [name for name in expected if not (installed / name).is_file()] == []
 
 
-@pytest.mark.parametrize("node", ["completion_node", "registration_node", "igtl_node"])
+@pytest.mark.parametrize("node", ["completion_node", "registration_node", "igtl_node", "recorded_tf"])
 def test_a_node_says_that_it_needs_ros(installed, node):
     result = run(installed, installed / "bin" / node)
     assert (result.returncode, result.stderr) == (2, f"{node}: rclpy is missing: source ROS 2 first\n")

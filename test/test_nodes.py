@@ -579,13 +579,23 @@ def test_a_node_starts_in_a_home_that_cannot_be_written(rig, demo_bundle_path, m
 
 
 def test_a_bags_tf_is_passed_on_without_its_old_poses(rig):
-    script = "from liver_completion_ros.nodes.recorded_tf import main; main()"
-    relay = subprocess.Popen([sys.executable, "-c", script, "old_liver"])
+    relay = subprocess.Popen([*node_command("recorded_tf"), "old_liver"])
     rig.cleanup.callback(end, relay)
     bag = rig.node.create_publisher(TFMessage, "/liver/recorded_tf", 10)
     transforms = [TransformStamped(child_frame_id=child) for child in ("old_liver", "/old_liver", "wrist")]
     wait_for(lambda: bag.publish(TFMessage(transforms=transforms)) or rig.poses("wrist"))
     assert not rig.poses("old_liver") and not rig.poses("/old_liver") and end(relay) == 0
+
+
+def test_ctrl_c_while_a_message_is_converted_ends_the_relay_cleanly(rig):
+    python, option, script = node_command("recorded_tf")
+    press = "import signal; from tf2_msgs.msg import TFMessage; usual = TFMessage.__init__\n"
+    press += "TFMessage.__init__ = lambda *given, **more: signal.raise_signal(signal.SIGINT) or usual(*given, **more)\n"
+    relay = subprocess.Popen([python, option, press + script, "--ros-args", "-r", "__ns:=/pressed"])
+    rig.cleanup.callback(end, relay)
+    bag = rig.node.create_publisher(TFMessage, "/pressed/liver/recorded_tf", 10)
+    wait_for(lambda: bag.publish(TFMessage()) or relay.poll() is not None)
+    assert relay.returncode == 0
 
 
 def test_the_config_file_and_the_manual_have_every_parameter():

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,19 +18,26 @@ EXIT_BAD_INPUT = 2
 
 def completion() -> int:
     reuse_frame_buffers()
-    return _run("completion_node", "CompletionNode")
+    return _run("completion_node", "CompletionNode", _spin)
 
 
 def registration() -> int:
-    return _run("registration_node", "RegistrationNode")
+    return _run("registration_node", "RegistrationNode", _spin)
 
 
 def igtl() -> int:
-    return _run("igtl_node", "IgtlNode")
+    return _run("igtl_node", "IgtlNode", _spin)
+
+
+def recorded_tf() -> int:
+    return _run("recorded_tf", "RecordedTf", _relay)
 
 
 class _Interrupt:
-    """Ctrl-C breaks into the slow start-up, but lets a running node finish its callback and clear its markers."""
+    """Ctrl-C breaks into the slow start-up, but lets a running node finish its callback and clear its markers.
+
+    rclpy's own handling would raise anywhere, and inside the conversion of a message that becomes a RuntimeError.
+    """
 
     def __init__(self) -> None:
         self.starting, self.requested = True, False
@@ -47,14 +55,14 @@ class _Interrupt:
             raise KeyboardInterrupt
 
 
-def _run(name: str, class_name: str) -> int:
+def _run(name: str, class_name: str, spin: Callable[[type, _Interrupt], None]) -> int:
     if find_spec("rclpy") is None:
         print(f"{name}: rclpy is missing: source ROS 2 first", file=sys.stderr)
         return EXIT_BAD_INPUT
     _leave_room_for_tracking()
     interrupt = _Interrupt()
     try:
-        _spin(getattr(import_module(f"{__package__}.{name}"), class_name), interrupt)
+        spin(getattr(import_module(f"{__package__}.{name}"), class_name), interrupt)
     except InputError as error:
         print(f"{name}: {error}", file=sys.stderr)
         return EXIT_BAD_INPUT
@@ -84,6 +92,16 @@ def _start_ros() -> None:
     except RuntimeError as error:
         cause = re.sub(r", at \S+:\d+", "", " ".join(str(error).split()))  # rcl's own source lines
         raise InputError(f"ROS cannot start with these arguments: {cause}") from None
+
+
+def _relay(node_class: type, interrupt: _Interrupt) -> None:
+    import rclpy
+
+    _start_ros()
+    node, interrupt.starting = node_class(), False
+    while not interrupt.requested:
+        rclpy.spin_once(node, timeout_sec=0.1)
+    rclpy.shutdown()
 
 
 def _spin(node_class: type, interrupt: _Interrupt) -> None:
