@@ -73,10 +73,7 @@ def _read_ply(path: Path, start: bytes) -> MeshFile:
     check_limit(path, counts[b"vertex"], "points")
     # trimesh cannot read binary faces of mixed sizes, and miniply cannot read a NaN in text.
     # Of a face with over four corners miniply may keep only a part. That leaves a hole, which is closed like any other.
-    is_text = re.search(rb"^format +ascii", header, re.M)
-    if is_text and next(iter(counts)) == b"vertex" and not counts.get(b"face"):
-        faces, (vertices, colours) = None, _ply_text_cloud(path, header, counts[b"vertex"])
-    elif is_text:
+    if re.search(rb"^format +ascii", header, re.M):
         from trimesh.exchange.ply import load_ply
 
         with path.open("rb") as file:
@@ -91,15 +88,6 @@ def _read_ply(path: Path, start: bytes) -> MeshFile:
         raise InputError(f"{path}: truncated or damaged: it has fewer rows than its header promises")
     surface = _surface(path, vertices, faces.ravel(), np.full(len(faces), faces.shape[1]))
     return MeshFile(surface, _tagged_ras(header), colours=colours)
-
-
-def _ply_text_cloud(path: Path, header: bytes, count: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """The points and their colours. They are a plain table, and importing trimesh takes longer than a registration."""
-    names = re.findall(rb"^property +\w+ +(\S+)", header.split(b"\nelement")[1], re.M)
-    first, columns = header.count(b"\n") + 1, range(len(names))
-    table = np.loadtxt(path, skiprows=first, usecols=columns, max_rows=count, ndmin=2, encoding="latin-1")
-    channels = [names.index(name) for name in (b"red", b"green", b"blue") if name in names]
-    return table[:, [names.index(axis) for axis in (b"x", b"y", b"z")]], table[:, channels] if channels else None
 
 
 def _read_obj(path: Path, start: bytes) -> MeshFile:

@@ -40,18 +40,14 @@ class _Layout:
 
 def read_text(path: Path) -> str:
     """UTF-8, or as Excel saves text: in Windows' Western encoding, or UTF-16."""
+    import ftfy  # A binary scan need not wait for it.
+
     first_bytes(path)
     check_limit(path, path.stat().st_size, "bytes")
     for line_end in b"\n", b"\r":
         check_occurrences(path, line_end, "points", spare=_SAMPLE_ROWS)
-    data = path.read_bytes()
-    try:
-        text = data.decode()
-    except UnicodeDecodeError:
-        import ftfy  # which is slow to import
-
-        with reading(path, "text"):
-            text = ftfy.guess_bytes(data)[0]
+    with reading(path, "text"):
+        text = ftfy.guess_bytes(path.read_bytes())[0]
     if "\0" in text:
         raise InputError(f"{path}: not a text file; save it as CSV or plain text")
     return text.removeprefix("\N{BYTE ORDER MARK}")

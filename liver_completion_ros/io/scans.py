@@ -102,12 +102,12 @@ def _read_pcd(path: Path, start: bytes) -> MeshFile:
 
 
 def _pcd_columns(path: Path, text: bytes, header: dict[str, list[str]], count: int) -> list[np.ndarray]:
-    """x, y, z and any packed colours. pypcd4 is slow to import, and refuses text with tabs or an older header."""
+    """x, y, z and any packed colours. pypcd4 refuses text with tabs or an older header."""
     names = header["FIELDS"]
     wanted = ["x", "y", "z", *[name for name in ("rgb", "rgba") if name in names][:1]]
-    fields, widths = list(map(names.index, wanted)), np.array(header.get("COUNT", [1] * len(names)), int)
     if header["DATA"] == ["ascii"]:
-        columns = [int(widths[:field].sum()) for field in fields]
+        widths = np.array(header.get("COUNT", [1] * len(names)), int)
+        columns = [int(widths[: names.index(name)].sum()) for name in wanted]
         table = np.loadtxt(
             path, skiprows=text.count(b"\n"), usecols=columns, max_rows=count, ndmin=2, encoding="latin-1"
         )
@@ -115,11 +115,6 @@ def _pcd_columns(path: Path, text: bytes, header: dict[str, list[str]], count: i
         packed = table.T[3:]
         is_whole = np.all((packed >= 0) & (packed < 2**32) & (packed % 1 == 0))
         return [*table.T[:3], *packed.astype("<u4" if is_whole else "<f4")]
-    if header["DATA"] == ["binary"]:
-        types = zip(header["TYPE"], header["SIZE"], widths, strict=True)
-        row = np.dtype([("", f"<{kind.lower()}{size}", (width,)) for kind, size, width in types])
-        rows = np.fromfile(path, row, min(count, path.stat().st_size // row.itemsize), offset=len(text))
-        return [rows[f"f{field}"][:, 0] for field in fields]
     from pypcd4 import PointCloud
 
     rows = PointCloud.from_path(path).pc_data
