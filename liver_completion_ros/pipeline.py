@@ -24,7 +24,7 @@ from liver_completion_ros.geometry.transforms import apply, invert
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.estimator import Fit
-from liver_completion_ros.registration.observations import Observations
+from liver_completion_ros.registration.hypotheses import Swept
 from liver_completion_ros.registration.probe_verdict import with_probe
 from liver_completion_ros.registration.probing import landmark_seeds
 from liver_completion_ros.registration.registrar import Registrar, Registration
@@ -106,21 +106,16 @@ class Pipeline:
             return None
         return self.complete(self.likeliest_liver(segments), method == "paper")
 
-    def _sweep_ahead(self, segments: Segments, probe: Probe | None) -> _Swept | None:
+    def _sweep_ahead(self, segments: Segments, probe: Probe | None) -> Swept | None:
         with suppress(np.linalg.LinAlgError):  # `register_frame` meets it again, and refuses.
             return _sweep(self.registrar, segments, segments.candidates[0], probe)
         return None
 
 
-class _Swept(NamedTuple):
-    observations: Observations
-    fits: list[Fit]
-
-
-def _sweep(registrar: Registrar, segments: Segments, group: np.ndarray, probe: Probe | None) -> _Swept | None:
+def _sweep(registrar: Registrar, segments: Segments, group: np.ndarray, probe: Probe | None) -> Swept | None:
     """None for too few points."""
     observations = registrar.observe(segments, group, probe)
-    return observations and _Swept(observations, registrar.hypotheses.sweep(observations))
+    return observations and registrar.hypotheses.sweep(observations)
 
 
 def register_frame(
@@ -129,7 +124,7 @@ def register_frame(
     completion: Completion | None,
     targets: np.ndarray | None = None,
     probe: Probe | None = None,
-    swept: _Swept | None = None,
+    swept: Swept | None = None,
 ) -> Registration:
     """`targets` are the pre-operative points whose bounds must hold, the bundle's landmarks by default.
 
@@ -177,7 +172,7 @@ def _find_liver(
     completion: Completion | None,
     seed: np.ndarray | None,
     probe: Probe | None,
-    first: _Swept | None,
+    first: Swept | None,
     seconds: dict[str, float],
 ) -> _Found | None:
     """The liver that explains the most of the frame. Only that is judged, for some part of any liver fits any other."""
@@ -192,11 +187,11 @@ def _find_liver(
                     break
             with _stage("go-icp", seconds):
                 if search is None or seed is None:  # A completion is the same for every candidate.
-                    search = registrar.go_icp(swept.observations.points, completion, seed)
+                    search = registrar.go_icp(swept.estimator.observations.points, completion, seed)
             with _stage("hypotheses", seconds):
                 proposals = [T for T in (seed, search.T_preop_scan if search else None) if T is not None]
                 proposals += landmark_seeds(probe) if probe else []
-                fits = registrar.hypotheses.search(swept.observations, proposals, swept.fits)
+                fits = registrar.hypotheses.search(swept, proposals)
                 found = _Found(*registrar.on_liver(segments, group, fits), fits, search)
             is_settled, group = (found.group & group).sum() > 0.85 * (found.group | group).sum(), found.group
             if is_settled or (best and found.explained < best.explained / 4):

@@ -1,11 +1,14 @@
 """Child processes that do not outlive the program that started them, however that ends."""
 
 import os
+import sys
 import threading
 import time
 from contextlib import suppress
 
 import psutil
+
+COMMAND = sys.executable, "-m", "liver_completion_ros.cli.main"  # `liver-completion`, wherever that was installed
 
 
 def end_with(parent_pid: int) -> None:

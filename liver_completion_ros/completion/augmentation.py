@@ -1,8 +1,11 @@
 """Deforms a batch of training samples. Points are (batch, n, 3) in mm."""
 
+from functools import partial
+
 import numpy as np
-import torch
 from torch import Tensor, nn
+
+from liver_completion_ros.completion.device import sent_to
 
 _MOST_SCALE = 2.5
 _DENT_SHARE, _DENT_RADII_MM, _DEPTH_PER_RADIUS = 0.5, (12.0, 40.0), 1.2
@@ -22,11 +25,7 @@ def augmented(
 
     Coarse elements make no sharp dent, and a network that has met only their shapes misplaces any other.
     """
-    size = len(points), 1, 1
-
-    def sent(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.astype(np.float32)).to(points.device, non_blocking=True)
-
+    size, sent = (len(points), 1, 1), partial(sent_to, points.device)
     angles, scales = rng.normal(0, 0.7, size), 1 + (_MOST_SCALE - 1) * rng.random(size) ** 2
     blend = sent(scales * np.cos(angles)) * first + sent(scales * np.sin(angles)) * second
 

@@ -2,6 +2,7 @@
 
 import warnings
 
+import numpy as np
 import torch
 
 from liver_completion_ros.errors import InputError
@@ -16,6 +17,11 @@ def choose_device(name: str) -> torch.device:
     if obstacle and name == "cuda":
         raise InputError(f"device cuda: {obstacle}; choose auto or cpu")
     return torch.device("cpu" if obstacle else "cuda")
+
+
+def sent_to(device: torch.device, array: np.ndarray) -> torch.Tensor:
+    """Doubles become floats. A blocking copy would make the host wait for all that a GPU has queued."""
+    return torch.from_numpy(array.astype(np.float32) if array.dtype == float else array).to(device, non_blocking=True)
 
 
 def _obstacle_to_cuda() -> str:

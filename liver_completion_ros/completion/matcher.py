@@ -28,6 +28,7 @@ class PointNet(nn.Module):
         x = self.lift(features)
         for local, shared, back in zip(self.local, self.shared, self.back, strict=True):
             hidden = local(x)
+            # `max` is the quicker to differentiate, and `amax` to run.
             code = shared(hidden.max(1).values if self.training else hidden.amax(1))
             x = x + back((hidden + code[:, None]).relu_())
         return self.out(x).float(), code.float()

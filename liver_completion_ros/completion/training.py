@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor, nn
 
 from liver_completion_ros.completion.augmentation import augmented, displacements
+from liver_completion_ros.completion.device import sent_to
 from liver_completion_ros.completion.network import SCALE_MM, OccupancyNetwork, VnOccNet
 from liver_completion_ros.completion.optimiser import Muon
 from liver_completion_ros.completion.settings import NetworkSettings, TrainingSettings
@@ -40,6 +42,7 @@ class Trainer:
         rotations: str = "I",
     ) -> None:
         self._settings, self._seed, self._device, self._rotations = settings, seed, device, rotations
+        self._sent = partial(sent_to, device)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             self.network = architecture(network, field).to(device)
@@ -126,20 +129,16 @@ class Trainer:
         if self._settings.augment:
             others = displacements(at_rest, data["warps"][pairs[1]], data["corners"])
             moves = augmented(at_rest, moves, others, seen, data["upright"][:, 2], rng)
-        turns = self._sent(random_rotations(self._rotations, batch, rng).astype(np.float32))
+        turns = self._sent(random_rotations(self._rotations, batch, rng))
         points, queries = ((at_rest + moves) @ turns).split([seen.shape[1], preop.shape[1]], 1)
         # So that a patch is also learnt in the frames next to its nearest.
-        upright = Rotation.from_rotvec(rng.normal(0, _TILT_RAD, (batch, 3))).as_matrix().astype(np.float32)
+        upright = Rotation.from_rotvec(rng.normal(0, _TILT_RAD, (batch, 3))).as_matrix()
         encoding = self.network.encode(points, turns.mT @ self._sent(upright) @ data["upright"].roll(1, 1))
         logits, positions = self.network.decode(queries, encoding)
         inside = self.network.known.distance(preop / SCALE_MM) < 0
         occupancy = nn.functional.binary_cross_entropy_with_logits(logits, inside.float())
         matching = sum(((match - seen).norm(dim=-1).mean() for match in encoding.matches), logits.new_zeros(()))
         return occupancy, (positions - preop).norm(dim=-1).mean(), matching
-
-    def _sent(self, array: np.ndarray) -> Tensor:
-        """A blocking copy would make the host wait for all that a GPU has queued."""
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
 
     def _save(self, checkpoint: Path, steps_done: int) -> None:
         tensors = {"steps_done": torch.tensor(steps_done), "log": self._log}

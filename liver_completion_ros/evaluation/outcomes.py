@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from liver_completion_ros.evaluation.trials import Trial, Truth
-from liver_completion_ros.geometry.transforms import apply, mean_distance
+from liver_completion_ros.geometry.transforms import Move, apply, lengths, mean_distance
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.settings import LiveSettings
 from liver_completion_ros.pipeline import Pipeline
@@ -68,19 +68,24 @@ def our_method(pipeline: Pipeline) -> Method:
     return run
 
 
-def rigid_method(register: Callable[[np.ndarray, np.ndarray | None], np.ndarray]) -> Method:
-    """For a function from points and a viewpoint to `T_scan_preop`, which has no verdict and no bounds."""
+def peer_method(register: Callable[[np.ndarray, np.ndarray | None], tuple[np.ndarray, Move]]) -> Method:
+    """For a function from points and a viewpoint to `T_scan_preop` and a deformation, with no verdict or bounds."""
 
     def run(trial: Trial) -> Outcome:
         started = perf_counter()
-        T_scan_preop = register(trial.points, trial.viewpoint)
+        T_scan_preop, deform = register(trial.points, trial.viewpoint)
         seconds, truth = perf_counter() - started, trial.truth
         if truth is None:
             return Outcome(Verdict(Reason.OK), seconds)
-        errors_mm = np.linalg.norm(apply(T_scan_preop, truth.targets_preop) - truth.targets, axis=1)
-        return Outcome(Verdict(Reason.OK), seconds, float(errors_mm.mean()), float(errors_mm.mean()), errors_mm)
+        rigid_tre_mm = mean_distance(apply(T_scan_preop, truth.targets_preop), truth.targets)
+        errors_mm = lengths(apply(T_scan_preop, deform(truth.targets_preop)) - truth.targets)
+        return Outcome(Verdict(Reason.OK), seconds, rigid_tre_mm, float(errors_mm.mean()), errors_mm)
 
     return run
+
+
+def rigid_method(register: Callable[[np.ndarray, np.ndarray | None], np.ndarray]) -> Method:
+    return peer_method(lambda points, viewpoint: (register(points, viewpoint), np.asarray))
 
 
 def _play(pipeline: Pipeline, trial: Trial) -> Outcome:

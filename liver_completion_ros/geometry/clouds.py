@@ -24,6 +24,11 @@ class Completion:
     mesh: Surface | None = None
 
 
+def quick_tree(points: np.ndarray, leaf_points: int = 10) -> KDTree:
+    """For few queries: it is built in half the time of a balanced one."""
+    return KDTree(points, leaf_points, compact_nodes=False, balanced_tree=False)
+
+
 def condense(points: np.ndarray, count: int) -> np.ndarray:
     """Up to `count` evenly spread points that stand for a scan, whatever its density; any prefix is even too.
 
@@ -35,7 +40,7 @@ def condense(points: np.ndarray, count: int) -> np.ndarray:
     points = points[np.sort(np.unique(keys, return_index=True)[1])]
     if len(points) <= 2 * _NEIGHBOURS:
         return points
-    tree = KDTree(points, balanced_tree=False, compact_nodes=False)
+    tree = quick_tree(points)
     reach = tree.query(thin(points, _SPACING_PROBES), [_NEIGHBOURS + 1])[0][:, 0]
     radius, own = 2 * float(np.quantile(reach, 0.8)), np.ascontiguousarray(points, float)
     kept = np.flatnonzero(has_neighbours(own, np.zeros(3), radius, np.inf, _NEIGHBOURS))
@@ -47,7 +52,7 @@ def condense(points: np.ndarray, count: int) -> np.ndarray:
 def local_planes(points: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each point: a normal of either sign, its nearest `count` neighbours, and their RMS distance from a plane."""
     points, count = np.ascontiguousarray(points, float), min(count, len(points))
-    tree, neighbours = KDTree(points, 2 * count, False, balanced_tree=False), np.empty((len(points), count), int)
+    tree, neighbours = quick_tree(points, 2 * count), np.empty((len(points), count), int)
     normals, roughness_mm = np.empty_like(points), np.empty(len(points))
 
     def fit(start: int, stop: int) -> None:

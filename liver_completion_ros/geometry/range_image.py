@@ -6,8 +6,9 @@ import numpy as np
 from scipy import ndimage
 from scipy.spatial import KDTree
 
+from liver_completion_ros.geometry.clouds import quick_tree
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.transforms import frame_along, lengths, unit
+from liver_completion_ros.geometry.transforms import frame_along, polar, unit
 
 _POINTS_IN_A_CELL, _MOST_CELLS_ACROSS = 2.5, 400
 _STEEPEST_SLOPE, _LEAST_JUMP_MM = 3.5, 6.0
@@ -23,7 +24,7 @@ class View:
     @cached_property
     def _rays(self) -> tuple[KDTree, np.ndarray]:
         ways, ranges = polar(thin(self._points, 16_000) - self.viewpoint)
-        return KDTree(ways, balanced_tree=False), np.append(ranges, -np.inf)  # The last is for a query that finds none.
+        return quick_tree(ways), np.append(ranges, -np.inf)  # The last is for a query that finds none.
 
     def see_through_share(self, places: np.ndarray, normals: np.ndarray) -> np.ndarray:
         """Of each row of places that face the camera and are not hidden, the share that it sees far behind."""
@@ -32,11 +33,6 @@ class View:
         nearest = seen_ways.query(ways[facing], distance_upper_bound=3.0 / np.median(ranges))[1]
         drops_mm[facing] = seen_ranges[nearest] - ranges[facing]
         return (drops_mm > JUMP_MM).sum(axis=-1) / np.maximum((drops_mm > -JUMP_MM).sum(axis=-1), 1)
-
-
-def polar(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    ranges = lengths(vectors)
-    return vectors / np.maximum(ranges, 1e-12)[..., None], ranges
 
 
 class RangeImage:

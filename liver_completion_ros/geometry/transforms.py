@@ -55,9 +55,14 @@ def lengths(vectors: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
 
 
+def polar(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Directions and lengths, along the last axis; a zero vector stays zero."""
+    ranges = lengths(vectors)
+    return vectors / np.maximum(ranges, 1e-12)[..., None], ranges
+
+
 def unit(vectors: np.ndarray) -> np.ndarray:
-    """Vectors scaled to length one along the last axis; a zero vector stays zero."""
-    return vectors / np.maximum(lengths(vectors)[..., None], 1e-12)
+    return polar(vectors)[0]
 
 
 def cross_matrices(vectors: np.ndarray) -> np.ndarray:

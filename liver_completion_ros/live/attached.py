@@ -59,7 +59,7 @@ class AttachedProbe:
         self._probed, self.is_new = tracker.correct(self.at(tracker.fitted)), False
 
     @property
-    def doubt(self) -> Verdict | None:
+    def rejection(self) -> Verdict | None:
         return None if self.is_new or not (self._probe and self._probed) else disagreement(self._probe, self._probed)
 
     @property

@@ -55,7 +55,7 @@ class Follower:
         self._dissent: np.ndarray | None = None  # where the last search put the probes, in the tracked liver's frame
         self._frozen: Pose | None = None
         self._alive_s = self._searched_s = -np.inf
-        self._doubt: Verdict | None = Verdict(Reason.NO_DATA, "waiting for the first cloud")
+        self._rejection: Verdict | None = Verdict(Reason.NO_DATA, "waiting for the first cloud")
         self._refusal: Verdict | None = None  # of the last search
         self._tally, self._has_tracked = Tally(self.registrar.settings), False
         self._thawed = ""  # why a freeze ended that nobody released; said until the next request
@@ -80,12 +80,12 @@ class Follower:
         self._arrivals_s.append(now_s)
         self._alive_s, self._silent = now_s, False
         if self._tracker is None:
-            self._doubt = Verdict(Reason.SEARCHING, "searching for the liver")
+            self._rejection = Verdict(Reason.SEARCHING, "searching for the liver")
         else:
             with one_blas_thread():
                 self._follow(self._tracker)
         if len(frame.points) == 0:
-            self._doubt = Verdict(Reason.NO_DATA, "no point is left after cropping")
+            self._rejection = Verdict(Reason.NO_DATA, "no point is left after cropping")
         return self.pose()
 
     def offer(self, stamp_ns: int, completion: Completion, survey: Survey | None = None) -> None:
@@ -103,7 +103,7 @@ class Follower:
         own = min(reversed(self._ticks), key=lambda each: abs(each.frame.stamp_ns - stamp_ns))
         later = deque((each for each in self._ticks if each.time_s > own.time_s), KEPT_FRAMES)
         self._searched_s = self._arrivals_s[-1]
-        probe = self.probe.at(None if self._tracker is None or self._doubt else self._fit_at(stamp_ns))
+        probe = self.probe.at(None if self._tracker is None or self._rejection else self._fit_at(stamp_ns))
         self._search = Search(self.registrar, self.settings, own, survey, completion, later, self.targets, probe)
         return self._search
 
@@ -111,11 +111,11 @@ class Follower:
         """Take in a search that has run. Returns a pose for the newest frame if that has had none and now can."""
         if search is not self._search or search.found is None or now_s - self._arrivals_s[-1] > OLDEST_CLOUD_S:
             return None
-        had_pose, self._search, self.last_search = self._frozen is not None or not self._doubt, None, search
+        had_pose, self._search, self.last_search = self._frozen is not None or not self._rejection, None, search
         self._weigh(search.found, search.survey is not None)
         if search.tracker is not None and not self._refusal:
             self._consider(search.tracker, search)
-        if had_pose or self._doubt:
+        if had_pose or self._rejection:
             return None
         self._alive_s, self._silent = now_s, False
         return self.pose()
@@ -157,7 +157,7 @@ class Follower:
     @property
     def wants_completion(self) -> bool:
         """Whether a completion of the newest frame would be searched."""
-        return bool(self._doubt) or self._wants_replacement or self._check_is_due()
+        return bool(self._rejection) or self._wants_replacement or self._check_is_due()
 
     @property
     def timeout_s(self) -> float:
@@ -172,24 +172,25 @@ class Follower:
 
     def _plain_status(self) -> Status:
         stamp_ns, frozen = self._stamp_ns, self._frozen is not None
-        doubt, search = self._doubt, self.last_search
-        if doubt and self._refusal:
-            is_own = doubt.code in (Reason.NO_DATA, Reason.WIDE_BOUND, Reason.PROBE)
+        rejection, search = self._rejection, self.last_search
+        if rejection and self._refusal:
+            is_own = rejection.code in (Reason.NO_DATA, Reason.WIDE_BOUND, Reason.PROBE)
             why = self._refusal.reason
             if search and search.guidance and self._refusal.code in _WANTS_MORE:
                 why = why.replace(SHOW_MORE, "show more") + f" ({search.guidance})"
-            reason = f"{doubt.reason}; the last search was refused: {why}"
-            doubt = Verdict(doubt.code if is_own else self._refusal.code, reason)
+            reason = f"{rejection.reason}; the last search was refused: {why}"
+            rejection = Verdict(rejection.code if is_own else self._refusal.code, reason)
         if self._silent:
-            doubt = Verdict(Reason.NO_DATA, "no clouds are arriving" + (f"; {doubt.reason}" if doubt else ""))
+            before = f"; {rejection.reason}" if rejection else ""
+            rejection = Verdict(Reason.NO_DATA, f"no clouds are arriving{before}")
         if frozen and not self._silent:
             reason = "the pose is frozen and is not checked against the camera"
-            reason += f"; unfrozen it would be lost: {doubt.reason}" if doubt else ""
+            reason += f"; unfrozen it would be lost: {rejection.reason}" if rejection else ""
             return Status(State.TRACKING, reason, stamp_ns, True, {}, Reason.FROZEN)
-        if doubt:
+        if rejection:
             state = State.LOST if self._has_tracked else State.SEARCHING
             figures = {"seen_share": search.seen_share} if search else {}
-            return Status(state, doubt.reason, stamp_ns, frozen, figures, doubt.code)
+            return Status(state, rejection.reason, stamp_ns, frozen, figures, rejection.code)
         assert self._tracker is not None
         left_out = ", ".join(dict.fromkeys(name for name, _, is_used in self.probe.rows if is_used is False))
         reason = "following the liver" + (f"; probe points are left out: {left_out}" if left_out else "")
@@ -197,7 +198,7 @@ class Follower:
 
     def pose(self) -> Pose | None:
         """For the newest frame."""
-        pose = self._frozen or (None if self._tracker is None or self._doubt else self._tracker.pose)
+        pose = self._frozen or (None if self._tracker is None or self._rejection else self._tracker.pose)
         return pose and replace(pose, stamp_ns=self._stamp_ns)
 
     @property
@@ -208,13 +209,14 @@ class Follower:
         if self.probe.is_new:
             self.probe.apply(tracker)
             tracker.blend.start_from(tracker.pose.estimate, tracker.fitted)
-        was_tracking, self._doubt = not self._doubt, tracker.follow(self._ticks[-1], self.settings) or self.probe.doubt
+        was_tracking = not self._rejection
+        self._rejection = tracker.follow(self._ticks[-1], self.settings) or self.probe.rejection
         if tracker.is_following:
             self._fits.append((self._stamp_ns, tracker.fitted))
-        if self._doubt and was_tracking:  # what earlier searches and completions said was about another scene
+        if self._rejection and was_tracking:  # what earlier searches and completions said was about another scene
             self._refusal = self._offered = None
-        elif not self._doubt and self._dissent is not None:
-            self._doubt = _DISPUTED
+        elif not self._rejection and self._dissent is not None:
+            self._rejection = _DISPUTED
 
     def _fit_at(self, stamp_ns: int) -> Estimate:
         """No stamp stands for now."""
@@ -222,7 +224,7 @@ class Follower:
 
     def _weigh(self, found: Registration, is_of_the_map: bool) -> None:
         """Adds a search to what the earlier ones said, and drops a pose that they keep refusing."""
-        verdict, is_accepted, tracked = found.verdict, found.accepted, None if self._doubt else self._tracker
+        verdict, is_accepted, tracked = found.verdict, found.accepted, None if self._rejection else self._tracker
         share = found.evidence.visible_share if found.evidence else None
         # A view that has shrunk since the registration cannot speak against it.
         in_view = 1.0 if is_of_the_map or not tracked else tracked.pose.figures["visible_share"]
@@ -235,18 +237,19 @@ class Follower:
             self._refusal = self._refusal or Verdict(Reason.UNCONFIRMED, "it only just passes, and needs another")
             if tracked:
                 self.probe.let_go(tracked.fitted)
-                self._tracker, self._doubt = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
+                self._tracker, self._rejection = None, Verdict(Reason.SEARCHING, "the tracked pose was dropped")
 
     def _consider(self, found: Tracker, search: Search) -> None:
         """Adopt a search's result unless the newest frame, or what is known of the liver, speaks against it."""
         known = None if self._wants_replacement else self._tracker
         found.blend.aim_at(self.targets)
         # A map may hold a liver that is no longer in view, so even its own frame has yet to bear the pose out.
-        if doubt := found.follow(self._ticks[-1], self.settings) if search.later or search.survey else found.refresh():
-            self._refusal = Verdict(doubt.code, f"the newest frame does not bear it out: {doubt.reason}")
+        needs_a_frame = search.later or search.survey
+        if rejection := found.follow(self._ticks[-1], self.settings) if needs_a_frame else found.refresh():
+            self._refusal = Verdict(rejection.code, f"the newest frame does not bear it out: {rejection.reason}")
         elif known and known.may_be_covered and known.agrees_with(found, 2) and not self._tally.rules_out_cover:
             self._refusal = Verdict(Reason.COVERED, "the surface has risen; if nothing covers it, call liver/register")
-        elif known is None or (self._doubt and self._doubt is not _DISPUTED):
+        elif known is None or (self._rejection and self._rejection is not _DISPUTED):
             if known and known.is_following:
                 found.heed(known)
             self._adopt(found, None)
@@ -261,16 +264,16 @@ class Follower:
             # Either may be wrong, so there is no pose until the next search agrees with one of them.
             earlier, self._dissent = self._dissent, apply(invert(known.pose.T_scan_preop), found.placements())
             apart_mm = mean_distance(known.placements(), found.placements())
-            self._doubt = _DISPUTED
+            self._rejection = _DISPUTED
             if earlier is not None and mean_distance(earlier, self._dissent) < apart_mm / 2:
                 self._adopt(found, Verdict(Reason.MOVED, f"two searches found the liver {apart_mm:.0f} mm away"))
 
-    def _adopt(self, found: Tracker, doubt: Verdict | None) -> None:
-        """A `doubt` takes the state through `lost` until the next frame, so that no jump is silent."""
+    def _adopt(self, found: Tracker, rejection: Verdict | None) -> None:
+        """A `rejection` takes the state through `lost` until the next frame, so that no jump is silent."""
         old = self._tracker
         self.probe.hand_over(old if old and old.is_following else None, found)
         self._fits = deque([(self._stamp_ns, found.fitted)], KEPT_FRAMES)
-        self._tracker, self._doubt = found, found.refresh() or doubt or self.probe.doubt
+        self._tracker, self._rejection = found, found.refresh() or rejection or self.probe.rejection
         self._dissent, self._wants_replacement, self._has_tracked = None, False, True
 
     def _check_is_due(self) -> bool:

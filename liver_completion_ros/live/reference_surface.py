@@ -13,8 +13,7 @@ from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.compiled import f32, kernel
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.range_image import polar
-from liver_completion_ros.geometry.transforms import apply, frame_along, invert, unit
+from liver_completion_ros.geometry.transforms import apply, frame_along, invert, polar, unit
 from liver_completion_ros.registration.correspondences import Model, match
 from liver_completion_ros.registration.dents import Dent, pressed, undented
 from liver_completion_ros.registration.estimator import Hypothesis

@@ -9,8 +9,8 @@ from functools import cached_property
 import numpy as np
 from scipy import ndimage
 
-from liver_completion_ros.geometry.range_image import JUMP_MM, RangeImage, polar
-from liver_completion_ros.geometry.transforms import apply, invert, moved_about, step_about
+from liver_completion_ros.geometry.range_image import JUMP_MM, RangeImage
+from liver_completion_ros.geometry.transforms import apply, invert, moved_about, polar, step_about
 from liver_completion_ros.live.frames import Frame, Tick, tick
 from liver_completion_ros.live.odometry import align
 from liver_completion_ros.registration.settings import Mapping

@@ -59,7 +59,7 @@ class Tracker:
 
     def follow(self, tick: Tick, settings: TrackingSettings) -> Verdict | None:
         """Moves on to this frame, or says why that is not safe."""
-        own, last, seconds, doubt = self._own, self._last, tick.time_s - self._tick.time_s, None
+        own, last, seconds, rejection = self._own, self._last, tick.time_s - self._tick.time_s, None
         motion = own.drift.with_tf if tick.has_tf else own.drift.hand_held
         viewpoint = tick.frame.viewpoint if self._has_camera else None
         recall = self._recall.loosened(self._drift(motion.drift, seconds))
@@ -69,18 +69,18 @@ class Tracker:
             change = self._fitter.follow(tick.frame.points, viewpoint, expected, last, recall, wide, motion.damping)
             if change is None:
                 continue
-            if not (found := self._doubt(change, settings, tick, wide) or self._move_on(change, tick, wide)):
-                doubt = self.refresh()
+            if not (found := self._rejection(change, settings, tick, wide) or self._move_on(change, tick, wide)):
+                rejection = self.refresh()
                 # With no tf a close-up keeps what it has drifted, though its bounds narrow again on a smoother frame.
                 may_slide = not tick.has_tf and self._is_close_up(change.reading)
-                self._adrift = (doubt or self._adrift) if may_slide else None
-                return doubt or self._adrift
+                self._adrift = (rejection or self._adrift) if may_slide else None
+                return rejection or self._adrift
             if found.code is Reason.COVERED:
-                doubt = found
+                rejection = found
                 break
-            doubt = doubt or found
+            rejection = rejection or found
         self.is_following = False
-        return doubt or _UNSEEN
+        return rejection or _UNSEEN
 
     def _expected(self, cloud: np.ndarray, viewpoint: np.ndarray | None, seconds: float) -> Liver:
         """Going on as in the last frame, unless the liver has plainly stopped."""
@@ -155,7 +155,7 @@ class Tracker:
             own.least_visible_afresh * known.sum(), own.wide_view_share * len(known)
         )
 
-    def _doubt(self, change: Change, settings: TrackingSettings, tick: Tick, wide: bool) -> Verdict | None:
+    def _rejection(self, change: Change, settings: TrackingSettings, tick: Tick, wide: bool) -> Verdict | None:
         """A fit that does not carry on from the last frame is a fresh claim, and needs more evidence."""
         own, reading, is_close_up = self._own, change.reading, self._is_close_up(change.reading)
         if reading.see_through_share > settings.max_see_through_share:

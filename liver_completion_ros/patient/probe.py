@@ -9,6 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from liver_completion_ros.errors import InputError
+from liver_completion_ros.geometry.clouds import quick_tree
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.patient.anatomy import Anatomy, Landmarks
 
@@ -99,4 +100,4 @@ def _called(name: str, named: Sequence[tuple[str, np.ndarray | Surface]]) -> lis
 def _sampled(surface: Surface) -> tuple[KDTree, np.ndarray]:
     count = int(np.clip(_SAMPLES_PER_MM2 * surface.area_mm2, 1000, _MOST_SAMPLES))
     points, normals = surface.sample(count, np.random.default_rng(0))
-    return KDTree(points, balanced_tree=False), normals
+    return quick_tree(points), normals

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import compress
+from functools import partial
+from itertools import chain, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from scipy.special import log_expit
 from liver_completion_ros.geometry.clouds import condense, distinct
 from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.range_image import View
-from liver_completion_ros.geometry.threads import in_parallel, one_blas_thread
+from liver_completion_ros.geometry.threads import one_blas_thread, together
 from liver_completion_ros.geometry.transforms import apply, invert, rigid, unit
 from liver_completion_ros.registration.correspondences import Model
 from liver_completion_ros.registration.dents import Dent, pressed
@@ -38,6 +39,16 @@ class Kinds(NamedTuple):
     def margin(self, over: list[Fit]) -> float:
         return self.near[0].log_evidence - over[0].log_evidence if over else _UNRIVALLED
 
+    def is_beaten(self, kind: list[Fit], level: Level) -> bool:
+        return kind is not self.near and self.margin(kind) > level.plain
+
+
+class Swept(NamedTuple):
+    """Coarse fits, and the estimator that made them."""
+
+    estimator: Estimator
+    fits: list[Fit]
+
 
 class Hypotheses:
     def __init__(
@@ -46,34 +57,40 @@ class Hypotheses:
         self._prior, self._model, self._anterior, self._settings = prior, model, anterior, settings
         self._sweep, self._hub_modes = Sweep(model, field, anterior), model.vertex_modes[model.hubs]
 
-    def sweep(self, observations: Observations) -> list[Fit]:
-        """Coarse fits from every place, scale and hand."""
+    def estimator(self, observations: Observations, level: Level) -> Estimator:
+        return Estimator(self._model, self._settings, observations, level)
+
+    def sweep(self, observations: Observations) -> Swept:
+        """From every place, scale and hand."""
         search, liver = self._settings.search, self._settings.explanations.liver
         points, middle = observations.points, self._prior.interior.mean(axis=0)
 
-        def swept(scale: float) -> list[Hypothesis]:
-            if scale == 1:
-                return [Hypothesis(liver, T) for T in self._sweep(points, search.starts)]
-            if scale < 0:
-                poses = self._sweep(apply(_MIRROR, points), search.other_starts, _FRONT_SHARE)
-                return [Hypothesis(liver, T @ _MIRROR) for T in poses]
+        def as_it_is() -> list[Hypothesis]:
+            return [Hypothesis(liver, T) for T in self._sweep(points, search.starts)]
+
+        def mirrored() -> list[Hypothesis]:
+            poses = self._sweep(apply(_MIRROR, points), search.other_starts, _FRONT_SHARE)
+            return [Hypothesis(liver, T @ _MIRROR) for T in poses]
+
+        def scaled(scale: float) -> list[Hypothesis]:
             poses, size = self._sweep(points / scale, search.other_starts, _FRONT_SHARE), np.array([scale - 1])
             return [Hypothesis(liver, rigid(T[:3, :3], middle + scale * (T[:3, 3] - middle)), size) for T in poses]
 
-        starts = [start for each in in_parallel(swept, [1, -1, *search.other_scales]) for start in each]
-        return self._fitted(self._estimator(observations, self._settings.levels.coarse), starts)
+        starts = together(as_it_is, mirrored, *(partial(scaled, scale) for scale in search.other_scales))
+        coarse = self.estimator(observations, self._settings.levels.coarse)
+        return Swept(coarse, self._fitted(coarse, list(chain(*starts))))
 
-    def search(self, observations: Observations, proposals: Sequence[np.ndarray], swept: list[Fit]) -> list[Fit]:
-        """Rough fits, the best first: from each `T_preop_scan` proposed, and from the best of the `sweep`."""
-        levels, starts = self._settings.levels, [Hypothesis(self._settings.explanations.liver, T) for T in proposals]
-        proposed = self._fitted(self._estimator(observations, levels.coarse), starts) if starts else []
-        contenders = self._contenders(self.kinds(_ranked(proposed + swept)), levels.middle)
-        return _ranked(self._fitted(self._estimator(observations, levels.middle), contenders))
+    def search(self, swept: Swept, proposals: Sequence[np.ndarray]) -> list[Fit]:
+        """Rough fits, the best first: from each `T_preop_scan` proposed, and from the best of the sweep."""
+        level, liver = self._settings.levels.middle, self._settings.explanations.liver
+        proposed = self._fitted(swept.estimator, [Hypothesis(liver, T) for T in proposals]) if proposals else []
+        contenders = self._contenders(self.kinds(_ranked(proposed + swept.fits)), level)
+        return _ranked(self._fitted(self.estimator(swept.estimator.observations, level), contenders))
 
     def decide(self, estimator: Estimator, rough: list[Fit]) -> Kinds:
         """The contenders' fits at this estimator's level. A kind that is plainly behind only keeps its distance."""
         before, level = self.kinds(rough), estimator.level
-        beaten = [[], *(kind if before.margin(kind) > level.plain else [] for kind in before[1:])]
+        beaten = [kind if before.is_beaten(kind, level) else [] for kind in before]
         open_kinds = Kinds(*([] if out else kind for kind, out in zip(before, beaten, strict=True)))
         after = self.kinds(_ranked(self._fitted(estimator, self._contenders(open_kinds, level))))
         for kind, out in zip(after, beaten, strict=True):
@@ -94,21 +111,18 @@ class Hypotheses:
         kept, counts = [], (level.near, level.distant, max(level.distant // 3, 1))
         for kind, count, apart_mm in zip(kinds, counts, (4, 10, 10), strict=True):
             if close := [fit for fit in kind if not fit.log_evidence < kind[0].log_evidence - level.behind]:
-                count = -(-count // 3) if kinds.margin(kind) > level.plain else count
+                count = -(-count // 3) if kinds.is_beaten(kind, level) else count
                 kept += [close[index] for index in distinct(self._placements(close), apart_mm, count)]
         return kept
 
     def weigh(self, points: np.ndarray, poses: np.ndarray) -> np.ndarray:
         """The log evidence of a rough fit to the points from each `T_preop_scan`."""
         settings, level = self._settings, self._settings.levels.middle
-        estimator = self._estimator(Observations(condense(points, level.points)), level)
+        estimator = self.estimator(Observations(condense(points, level.points)), level)
         starts = [Hypothesis(settings.explanations.liver, T) for T in poses]
         with one_blas_thread(), suppress(np.linalg.LinAlgError):
             return np.array([fit.log_evidence for fit in self._fitted(estimator, starts)])
         return np.zeros(len(poses))
-
-    def _estimator(self, observations: Observations, level: Level) -> Estimator:
-        return Estimator(self._model, self._settings, observations, level)
 
     def _fitted(self, estimator: Estimator, starts: Sequence[Hypothesis]) -> list[Fit]:
         fits = estimator.fit_all(starts)
@@ -116,8 +130,9 @@ class Hypotheses:
         return [replace(fit, log_evidence=fit.log_evidence + float(log_prior)) for fit, log_prior in pairs]
 
     def see_through_shares(
-        self, view: View | None, fits: list[Fit], places: int, dents: Sequence[Dent] = ()
+        self, view: View | None, fits: list[Fit], places: int | None, dents: Sequence[Dent] = ()
     ) -> np.ndarray:
+        """Judged at so many `places` of the surface, or at all of the model's hubs."""
         if view is None:
             return np.zeros(len(fits))
         hubs = self._model.hubs[:places]

@@ -9,8 +9,8 @@ from scipy.spatial.distance import cdist
 
 from liver_completion_ros.geometry.clouds import spread_evenly
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.range_image import JUMP_MM, View, polar
-from liver_completion_ros.geometry.transforms import unit
+from liver_completion_ros.geometry.range_image import JUMP_MM, View
+from liver_completion_ros.geometry.transforms import polar, unit
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.dents import Dent
 

@@ -80,7 +80,7 @@ class Registrar:
         vertices = self.prior.surface.vertices
         front = Observations(condense(vertices[np.argsort(-vertices @ self.bundle.anatomy.anterior)[:1000]], 120))
         warm_up_go_icp(self.bundle.field)
-        coarse = Estimator(self.model, self.settings, front, self.settings.levels.coarse)
+        coarse = self.hypotheses.estimator(front, self.settings.levels.coarse)
         self._heights(front.points, coarse.fit(Hypothesis(self.settings.explanations.liver, np.eye(4))))
         null_log_evidence(front, self.settings)
 
@@ -131,7 +131,7 @@ class Registrar:
     def _fit_in_place(self, points: np.ndarray) -> Estimate:
         """To points that the network has put near the pre-operative surface."""
         seen, settings, start = Observations(points), self.settings, np.eye(4)
-        estimator = Estimator(self.model, settings, seen, settings.levels.middle)
+        estimator = self.hypotheses.estimator(seen, settings.levels.middle)
         dent = self._dent(seen, rough := estimator.fit(Hypothesis(settings.explanations.liver, start)))
         return self._mean([self._fine(seen.less(dent)).fit(rough, self._anchor(rough, start))], dent)
 
@@ -189,7 +189,7 @@ class Registrar:
         return dent if is_likelier and dent.deepest_mm > prior.least_mm else None
 
     def _fine(self, observations: Observations) -> Estimator:
-        return Estimator(self.model, self.settings, observations, self.settings.levels.fine)
+        return self.hypotheses.estimator(observations, self.settings.levels.fine)
 
     def estimate(
         self, subsamples: Sequence[Observations], rough: list[Fit], seed: np.ndarray | None
@@ -217,7 +217,7 @@ class Registrar:
         self, seen: Observations, fits: list[Fit], dents: Sequence[Dent], off_mm: float, kinds: Kinds, rivals: Rivals
     ) -> Evidence:
         usual, fit = self.settings.verdict, fits[0]
-        through = float(self.hypotheses.see_through_shares(seen.view, [fit], 768, dents)[0])
+        through = float(self.hypotheses.see_through_shares(seen.view, [fit], None, dents)[0])
         probing = self.settings.probing
         support, by_chance = (
             self.hypotheses.support(fit, seen, mm) for mm in (probing.fit_error_mm, probing.other_liver_mm)

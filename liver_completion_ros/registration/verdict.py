@@ -59,9 +59,9 @@ class Evidence(NamedTuple):
         settings, off_mm = calibration.settings.verdict, calibration.network_trust * self.off_network_mm
         alone = np.log1p(np.clip(min(self.over_elsewhere, self.over_other_hand), 0, 300) / 10)
         margins = [self.over_another_liver, np.arcsinh(self.over_any_surface / 15), alone]
-        doubts = np.log([min(off_mm, 12) + 1, max(self.deformation / settings.free_deformation, 1)])
+        penalties = np.log([min(off_mm, 12) + 1, max(self.deformation / settings.free_deformation, 1)])
         through = np.clip(self.see_through_share, *settings.see_through) - settings.usual_see_through
-        return float(np.dot(settings.weights, [1, *margins, *doubts, through])) + self.landmarks
+        return float(np.dot(settings.weights, [1, *margins, *penalties, through])) + self.landmarks
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageColor
 from scipy import ndimage
-from scipy.spatial import KDTree
 
+from liver_completion_ros.geometry.clouds import quick_tree
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.rasterising import rasterise, splat
 from liver_completion_ros.geometry.surface import Surface
@@ -65,7 +65,7 @@ def _disc_radius(places: np.ndarray, lens: Lens) -> float:
     """In pixels: what holds a few neighbours of most points."""
     if len(seen := places[places[:, 2] > 0, :2]) < 20:
         return 3.0
-    tree = KDTree(seen, leafsize=64, balanced_tree=False, compact_nodes=False)
+    tree = quick_tree(seen, 64)
     return float(np.clip(np.quantile(tree.query(thin(seen, 200), [8])[0], 0.8), 1.5, lens.size[0] / 20))
 
 

@@ -16,10 +16,10 @@ from scipy.spatial import KDTree
 
 from liver_completion_ros.geometry.clouds import local_planes
 from liver_completion_ros.geometry.cropping import thin
-from liver_completion_ros.geometry.range_image import RangeImage, View, polar
+from liver_completion_ros.geometry.range_image import RangeImage, View
 from liver_completion_ros.geometry.threads import in_parallel
 from liver_completion_ros.geometry.topology import components
-from liver_completion_ros.geometry.transforms import lengths, unit
+from liver_completion_ros.geometry.transforms import lengths, polar, unit
 
 MAX_CANDIDATES = 5
 MAX_POINTS, DENSE_POINTS = 60_000, 1000

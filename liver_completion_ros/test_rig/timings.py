@@ -1,7 +1,6 @@
 """Times what users call, from the shell and from Python, on small and large simulated inputs."""
 
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,6 +24,7 @@ from liver_completion_ros.messages.bags import CLOUD_TYPE, BagWriter
 from liver_completion_ros.messages.cdr import NS_PER_S, Header
 from liver_completion_ros.messages.clouds import cloud_bytes
 from liver_completion_ros.patient.bundle import Bundle, load_bundle
+from liver_completion_ros.processes import COMMAND
 from liver_completion_ros.registration.settings import Mapping
 from liver_completion_ros.reports.tables import Table
 from liver_completion_ros.simulation.scenes import BREATH_MM, BREATH_S, SyntheticScene
@@ -34,7 +34,6 @@ Row = dict[str, Any]
 SIZES = (160, 120), (640, 480), (1280, 720)
 REPLAYS = (160, 120, 10), (640, 480, 30)  # width, height and rate
 _DISTANCE_MM, _LANDMARKS, _ON_LIVER = 300.0, 4, (30, 5000)
-_COMMAND = sys.executable, "-m", "liver_completion_ros.cli.main"
 
 
 def time_commands(path: Path, device: str, repeats: int) -> Table:
@@ -148,6 +147,6 @@ def _median_s(call: Callable[[], object], repeats: int) -> float:
 
 def _run(*arguments: object) -> None:
     """A refusal takes its time like any result. A command that fails has none to give."""
-    done = subprocess.run([*_COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False)
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, check=False)
     if done.returncode > 1:
         raise RuntimeError(f"{arguments[0]} failed: {done.stderr}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,10 @@ from scipy.spatial import KDTree
 from scipy.spatial.distance import cdist
 
 from liver_completion_ros.evaluation.baselines import FpfhRansacIcp, ManyStartIcp, camera_of
-from liver_completion_ros.evaluation.outcomes import Method, Outcome, rigid_method
-from liver_completion_ros.evaluation.trials import Trial
+from liver_completion_ros.evaluation.outcomes import Method, peer_method, rigid_method
 from liver_completion_ros.geometry.clouds import condense
-from liver_completion_ros.geometry.transforms import apply, invert, lengths, mean_distance, rigid
+from liver_completion_ros.geometry.transforms import Move, apply, invert, rigid
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.registration.verdict import Reason, Verdict
 
 _UNIT_MM = 25.0  # KISS-Matcher expects the sizes of a street in metres.
 
@@ -56,24 +53,18 @@ class IcpThenCpd:
         self._surface = bundle.anatomy.liver.sample(30_000, np.random.default_rng(0))[0]
         self._tree = KDTree(self._surface)
 
-    def __call__(self, trial: Trial) -> Outcome:
-        assert trial.truth is not None
-        started, (targets, truth) = perf_counter(), (trial.truth.targets_preop, trial.truth.targets)
-        T = self._icp(trial.points, trial.viewpoint)
-        scan = apply(invert(T), condense(trial.points, self.POINTS))
+    def __call__(self, points: np.ndarray, viewpoint: np.ndarray | None) -> tuple[np.ndarray, Move]:
+        T = self._icp(points, viewpoint)
+        scan = apply(invert(T), condense(points, self.POINTS))
         under = self._surface[np.unique(self._tree.query(scan)[1])]
         options = {"alpha": self.STIFFNESS, "beta": self.WIDTH_MM, "sigma2": self.REACH_MM**2}
         weights = self._cpd(X=scan, Y=under, max_iterations=30, tolerance=0.01, **options).register()[1][1]
-        moved = targets + np.exp(-cdist(targets, under, "sqeuclidean") / (2 * self.WIDTH_MM**2)) @ weights
-        errors_mm, seconds = lengths(apply(T, moved) - truth), perf_counter() - started
-        return Outcome(
-            Verdict(Reason.OK), seconds, mean_distance(apply(T, targets), truth), errors_mm.mean(), errors_mm
-        )
+        return T, lambda at: at + np.exp(-cdist(at, under, "sqeuclidean") / (2 * self.WIDTH_MM**2)) @ weights
 
 
 PEERS: dict[str, tuple[str, Callable[[Bundle], Method]]] = {  # each with its module
     "KISS-Matcher + ICP": ("kiss_matcher", lambda bundle: rigid_method(KissMatcherIcp(bundle))),
-    "many-start ICP + CPD": ("pycpd", IcpThenCpd),
+    "many-start ICP + CPD": ("pycpd", lambda bundle: peer_method(IcpThenCpd(bundle))),
 }
 
 

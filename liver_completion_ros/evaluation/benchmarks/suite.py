@@ -1,7 +1,6 @@
 """Speed, beside the tools that one would otherwise use. Each part gives a table; all share the same simulated scans."""
 
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +32,7 @@ from liver_completion_ros.io.exports import ply_bytes
 from liver_completion_ros.io.meshes import NO_FACES
 from liver_completion_ros.patient.bundle import Bundle, save_bundle
 from liver_completion_ros.pipeline import Pipeline
+from liver_completion_ros.processes import COMMAND
 from liver_completion_ros.registration.registrar import Registrar
 from liver_completion_ros.registration.search import pygoicp
 from liver_completion_ros.registration.search.goicp import go_icp, warm_up_go_icp
@@ -75,7 +75,7 @@ class Benchmarks:
         return Table("First pose, by stage", list(rows.values()), note)
 
     def start_up(self) -> Table:
-        rows, command = [], [sys.executable, "-m", "liver_completion_ros.cli.main", "register", "--json"]
+        rows, command = [], [*COMMAND, "register", "--json"]
         with tempfile.TemporaryDirectory() as folder:
             save_bundle(self._bundle, bundle := Path(folder) / "patient.bundle")
             (scan := Path(folder) / "scan.ply").write_bytes(ply_bytes(Surface(self._trials[0].points, NO_FACES)))
