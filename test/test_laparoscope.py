@@ -12,6 +12,7 @@ from liver_completion_ros.live.guidance import guidance
 from liver_completion_ros.live.player import Player
 from liver_completion_ros.live.recall import Recall
 from liver_completion_ros.live.settings import LiveSettings, TrackingSettings
+from liver_completion_ros.live.surface_map import Survey
 from liver_completion_ros.preparation.streams import calibrate_tracking
 from liver_completion_ros.registration.calibration import is_wrong
 from liver_completion_ros.registration.dents import Dent
@@ -75,6 +76,24 @@ def test_a_sweep_says_how_much_it_has_seen_and_then_gives_a_pose_that_no_frame_w
     assert len(last) >= 0.9 * RATE_HZ and np.mean(last) < 6
     assert pose.figures["seen_share"] > 0.2 and pose.figures["seen_share"] * pose.figures["visible_share"] < 0.1
     assert play(Player(pipeline, LiveSettings()), sweep[-1]) is None
+
+
+def test_a_map_with_no_tf_leaves_its_drift_in_the_bounds_for_good(pipeline, demo_body, move):
+    """A random walk's mean over T seconds has a third of the variance of its end."""
+    moment, player, seconds = scope(demo_body, move, False)(0, 0.5, 170), Player(pipeline, NO_CHECKS), 3.0
+    assert play(player, moment)
+    search, variances = player.follower.last_search, []
+    points = search.tick.frame.points
+    survey = Survey(points, np.random.default_rng(0).uniform(0, seconds, len(points)))
+    for has_tf in True, False:
+        tick = search.tick._replace(has_tf=has_tf)
+        followed = tracker.Tracker(pipeline.registrar, search.found, tick, survey, search.targets)
+        for number in range(1, 40):
+            assert not followed.follow(tick._replace(time_s=number / 10, has_tf=True), TrackingSettings())
+        variances.append(followed.pose.estimate.covariance[3:6, 3:6].trace() / 3)
+    calibration = pipeline.registrar.calibration
+    drift_mm = calibration.tracking_scale * calibration.settings.tracking.drift.mapped[1]
+    assert variances[1] - variances[0] == pytest.approx(drift_mm**2 * seconds / 3, rel=0.15)
 
 
 def test_a_liver_that_is_only_in_the_map_gets_no_pose(pipeline, sweep):

@@ -48,7 +48,13 @@ class Tracker:
         offsets_mm = self._reference.offsets_mm[reading.seen]
         self._offset_rms_mm = np.linalg.norm(offsets_mm) / np.sqrt(max(len(offsets_mm), 1))
         self._recall, self._velocity = Recall.certain(6 + len(about)), np.zeros(6 + len(about))
-        self._recall = self._recalled(survey, reading, tick.has_tf) if survey else self._recall
+        self._map_variances = np.zeros(6)  # of the turn and the shift by which a map's drift has misled the search
+        if survey:
+            ages_s = survey.ages_s[KDTree(survey.points).query(reading.points)[1]]
+            self._recall = self._recalled(survey, reading, ages_s, tick.has_tf)
+            if not tick.has_tf and len(ages_s):  # A random walk's mean over times t varies as mean(min(t, t')).
+                shared_s = np.minimum.outer(ages_s, ages_s).mean()
+                self._map_variances = self._drift(self._own.drift.mapped, shared_s)[:6] ** 2
         self._tick, self.is_following, self._misfits_mm = tick, True, list[float]()  # the first, and of late
         self._adrift: Verdict | None = None
         self._earlier_bend = 0 * about  # that the trackers before this one followed
@@ -231,10 +237,9 @@ class Tracker:
             self._is_growing = bool(self._reference.known.sum() > known)
         return None
 
-    def _recalled(self, survey: Survey, reading: Reading, has_tf: bool) -> Recall:
+    def _recalled(self, survey: Survey, reading: Reading, ages_s: np.ndarray, has_tf: bool) -> Recall:
         """As if the map's parts had been seen when they were, the oldest first."""
-        ages_s, recall = survey.ages_s[KDTree(survey.points).query(reading.points)[1]], self._recall
-        drift = self._own.drift.with_tf.drift if has_tf else self._own.drift.mapped
+        recall, drift = self._recall, self._own.drift.with_tf.drift if has_tf else self._own.drift.mapped
         groups = [
             group for group in np.array_split(np.argsort(-ages_s), _AGE_GROUPS) if len(group) >= self._own.least_sites
         ]
@@ -257,6 +262,7 @@ class Tracker:
         signs, covariance = np.where(np.arange(len(precision)) < 6, -1, 1), np.zeros_like(self._registered.covariance)
         own = np.linalg.inv(recall.information / self._own.uncertainty**2 + precision)
         covariance[: len(own), : len(own)] = own * np.outer(signs, signs)  # The liver moves against the scan.
+        covariance[:6, :6] += np.diag(self._map_variances)
         return covariance
 
     def _curled(self, seen: np.ndarray, warp_mm: float) -> np.ndarray:
