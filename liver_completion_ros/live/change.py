@@ -1,6 +1,7 @@
 """The estimator, set up for the change since a registration. The evidence sets its size: none, in a still scene."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,15 @@ from liver_completion_ros.registration.registrar import Registrar
 _MOST_LOOKS = 5
 _DENT_SITES = 3  # A dent with fewer sites seen on it is left as it was.
 _LEVER_MM = 100.0  # takes a shift of the surface to the turn that could have caused it
+
+
+class Before(NamedTuple):
+    """What was known at the last frame, and how much of it still holds."""
+
+    liver: Liver
+    recall: Recall
+    drift: np.ndarray  # the standard deviation of each unknown's change since
+    damping: tuple[float, float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,34 +48,27 @@ class ChangeFitter:
         self._reference, self._registered, self._about = reference, registered, registered.fit.coefficients
         self._priors = registrar.settings._replace(noise=own.noise, camera=own.camera, shape=own.shape, dent=own.dent)
         self._searched_dent_mm = registrar.settings.dent.least_mm
-        self._fielded = np.zeros(0, int)  # the sites that the estimator has its fields of error on
+        self._fielded = np.zeros_like(reference.known)  # the sites that the estimator has its fields of error on
 
     def follow(
-        self,
-        cloud: np.ndarray,
-        viewpoint: np.ndarray | None,
-        expected: Liver,
-        last: Liver,
-        recall: Recall,
-        wide: bool,
-        damping: tuple[float, float],
+        self, cloud: np.ndarray, viewpoint: np.ndarray | None, expected: Liver, before: Before, wide: bool
     ) -> Change | None:
         """None if too little is within reach. A `wide` fit first reaches, rigidly, for a liver that has moved far."""
-        own, liver, surprise_mm = self._own, expected, None
+        own, liver, surprise_mm, recall = self._own, expected, None, before.recall
         camera = own.moved_camera if self._reference.is_seen_anew(viewpoint, expected) else own.camera
         if camera != self._priors.camera:
-            self._priors, self._fielded = self._priors._replace(camera=camera), self._fielded[:0]
-        reaches, before_mm = [*own.wide_gates_mm * wide], np.inf
+            self._priors, self._fielded = self._priors._replace(camera=camera), self._fielded & False
+        reaches, last_mm = [*own.wide_gates_mm * wide], np.inf
         for looks in range(len(reaches) + _MOST_LOOKS, 0, -1):
             gate_mm = reaches.pop(0) if (is_reaching := bool(reaches)) else own.gate_mm
             reading, T = self._reference.look(cloud, viewpoint, liver, gate_mm), liver.fit.T_preop_scan
             if len(reading.seen) < own.least_sites or (not wide and reading.see_through_share > own.out_of_reach):
                 return None
             moved_mm = self._beyond_noise(reading, reading.heights_mm)
-            damper = (np.repeat(damping, 3) * max(moved_mm / own.still_mm, 1)) ** -2.0
+            damper = (np.repeat(before.damping, 3) * max(moved_mm / own.still_mm, 1)) ** -2.0
             # A bend would take up a large motion before the pose could, and then keep it.
-            if is_reaching or (surprise_mm is None and own.settled_mm < moved_mm < 0.8 * before_mm and looks > 2):
-                before_mm = np.inf if is_reaching else moved_mm
+            if is_reaching or (surprise_mm is None and own.settled_mm < moved_mm < 0.8 * last_mm and looks > 2):
+                last_mm = np.inf if is_reaching else moved_mm
                 rigid = Liver(Hypothesis(own.rigid, T, liver.fit.coefficients), liver.dents)
                 T = self.fit(reading, rigid, Anchor(T, np.diag(damper)), liver.fit.coefficients).T_preop_scan
                 liver = liver._replace(fit=replace(liver.fit, T_preop_scan=T))
@@ -74,7 +77,7 @@ class ChangeFitter:
                 surprise_mm = self._beyond_noise(reading, reading.less_rigid_motion())
                 bent_mm = np.sqrt(max(surprise_mm**2 - 2 * camera.grades[0].smooth_mm ** 2, 0))  # beyond its errors
                 shift_mm = moved_mm + np.linalg.norm(self.step(expected.fit, liver.fit)[3:6])
-                recall = self._jolted(recall, self.step(last.fit, expected.fit), shift_mm, bent_mm)
+                recall = self._jolted(before, self.step(before.liver.fit, expected.fit), shift_mm, bent_mm)
                 if len(scales := liver.fit.scales.copy()):  # From near none, the evidence would not find a bend.
                     scales[[BROAD, FINE]] = np.maximum(scales[[BROAD, FINE]], own.drift.shape_per_mm * bent_mm)
                     liver = liver._replace(fit=replace(liver.fit, scales=scales))
@@ -90,8 +93,8 @@ class ChangeFitter:
     def as_cover(self, change: Change) -> tuple[Fit, float] | None:
         """The rival that something has come to lie on the liver, and its lead. None if no site has risen."""
         own, reading, bare = self._own, change.reading, change.fit
-        before, normals = self._reference.placed(self._registered, reading.seen)
-        if ((reading.points - before) * normals).sum(axis=1).max() < own.least_cover_mm:
+        sites, normals = self._reference.placed(self._registered, reading.seen)
+        if ((reading.points - sites) * normals).sum(axis=1).max() < own.least_cover_mm:
             return None
         cover = self.fit(reading, Liver(Hypothesis(own.cover, bare.T_preop_scan, self._about), change.dents))
         if cover.log_evidence - bare.log_evidence > -own.temper:  # It was not held to what is recalled, so nor is this.
@@ -101,12 +104,12 @@ class ChangeFitter:
     def fit(self, reading: Reading, start: Liver, anchor: Anchor | None = None, about: np.ndarray | None = None) -> Fit:
         """With a prior `about` these coefficients, or else the registration's."""
         seen, T_scan_preop = reading.seen, invert(start.fit.T_preop_scan)
-        if not np.isin(seen, self._fielded).all() or len(seen) < 0.4 * len(self._fielded):
+        if np.count_nonzero(self._fielded[seen]) < len(seen) or len(seen) < 0.4 * np.count_nonzero(self._fielded):
             self._fielded = self._reference.around(seen)
             places = Observations(self._reference.at_rest[self._fielded])
             self._estimator = Estimator(self._model, self._priors, places, self._own.level)
         points = apply(T_scan_preop, undented(self._bare_points(reading, start), start.dents))
-        kept, centre = np.searchsorted(self._fielded, seen), apply(T_scan_preop, self._pivot)
+        kept, centre = self._fielded.cumsum()[seen] - 1, apply(T_scan_preop, self._pivot)
         about, dents = self._about if about is None else about, self._dent_shapes(reading, start)
         estimator = self._estimator.again(points, kept, centre, reading.off_mm, about, dents)
         return estimator.fit(replace(start.fit, errors=None, cover_mm=None), anchor)
@@ -115,11 +118,12 @@ class ChangeFitter:
         moved = step_about(end.T_preop_scan @ invert(start.T_preop_scan), self._pivot)
         return np.concatenate([moved, end.coefficients - start.coefficients])
 
-    def _jolted(self, recall: Recall, expected: np.ndarray, moved_mm: float, bent_mm: float) -> Recall:
+    def _jolted(self, before: Before, expected: np.ndarray, moved_mm: float, bent_mm: float) -> Recall:
         """What is seen to move may move as much out of sight. The recalled pose goes along with the `expected` step."""
         shift_mm = moved_mm + np.linalg.norm(expected[3:6])
         bend = self._own.drift.shape_per_mm * bent_mm + np.abs(expected[6:]).max()
-        recall = recall.loosened(np.repeat([shift_mm / _LEVER_MM, shift_mm, bend], [3, 3, len(self._about)]))
+        jolt = np.repeat([shift_mm / _LEVER_MM, shift_mm, bend], [3, 3, len(self._about)])
+        recall = before.recall.loosened(np.hypot(before.drift, jolt))
         return recall.stepped(np.concatenate([np.zeros(6), expected[6:]]))
 
     def _with_dents(self, reading: Reading, start: Liver, anchor: Anchor) -> tuple[Fit, Liver]:

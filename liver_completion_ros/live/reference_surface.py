@@ -14,12 +14,13 @@ from scipy.spatial import KDTree
 from liver_completion_ros.geometry.compiled import f32, kernel
 from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.transforms import apply, frame_along, invert, polar, unit
-from liver_completion_ros.registration.correspondences import Model, match
+from liver_completion_ros.registration.correspondences import Model, deformed, match
 from liver_completion_ros.registration.dents import Dent, pressed, undented
 from liver_completion_ros.registration.estimator import Hypothesis
 from liver_completion_ros.registration.settings import Tracking
 
 _NEIGHBOURS, _LEAST_COSINE = 6, 0.2
+_STRIPS = 1000  # on either side of the view's middle, evenly in the sine of the angle
 
 
 class Liver(NamedTuple):
@@ -64,12 +65,10 @@ class Reading:
 class ReferenceSurface:
     """Its sites are spread over the whole liver. One is known from when it is first seen."""
 
-    def __init__(self, model: Model, sites: np.ndarray, own: Tracking, modes: int) -> None:
+    def __init__(self, model: Model, sites: np.ndarray, own: Tracking) -> None:
         """`sites` are vertices of the model."""
         self._model, self._own, self._vertices = model, own, sites
         self.at_rest, self._normals = model.vertices[sites], model.normals[sites]
-        self._modes = model.vertex_modes[sites, :, :modes].reshape(-1, modes)
-        self._turns = model.normal_modes[sites, :, :modes].reshape(-1, modes)
         gaps_mm, self._neighbours = KDTree(self.at_rest).query(self.at_rest, range(2, _NEIGHBOURS + 2))
         self._radius_mm = float(np.median(gaps_mm[:, 0]))
         self.known, (self.offsets_mm, self.variances) = np.zeros(len(sites), bool), np.zeros((2, len(sites)))
@@ -117,17 +116,19 @@ class ReferenceSurface:
         return unit(self._normals[sites].sum(axis=0))
 
     def around(self, sites: np.ndarray) -> np.ndarray:
-        """These and their neighbours, in order."""
-        return np.union1d(sites, self._neighbours[sites])
+        """Which sites are these or their neighbours."""
+        chosen = np.zeros_like(self.known)
+        chosen[sites] = chosen[self._neighbours[sites]] = True
+        return chosen
 
     def bent(self, coefficients: np.ndarray) -> np.ndarray:
-        return self.at_rest + (self._modes @ coefficients.astype(f32)).reshape(-1, 3)
+        return deformed(self._model, self._vertices, coefficients)[0]
 
     def placed(self, liver: Liver, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """These sites and their normals, in the cloud's frame."""
-        coefficients, T = liver.fit.coefficients, invert(liver.fit.T_preop_scan)
-        normals = unit((self._normals + (self._turns @ coefficients.astype(f32)).reshape(-1, 3))[among])
-        sites = pressed(self.bent(coefficients)[among], liver.dents) + self.offsets_mm[among, None] * normals
+        sites, normals = deformed(self._model, self._vertices[among], liver.fit.coefficients)
+        T, normals = invert(liver.fit.T_preop_scan), unit(normals)
+        sites = pressed(sites, liver.dents) + self.offsets_mm[among, None] * normals
         return apply(T, sites), normals @ T[:3, :3].T
 
     def look(
@@ -163,11 +164,28 @@ def _strips(
     if viewpoint is None or len(cloud) == 0 or len(sites) == 0:
         return np.ascontiguousarray(cloud.T, f32), np.tile([0, len(cloud)], (len(sites), 1))
     (ways, ranges), across = polar(sites - viewpoint), frame_along(sites.mean(axis=0) - viewpoint)[:, 0]
-    rays = np.ascontiguousarray(cloud.T, f32) - viewpoint[:, None].astype(f32)
-    sines = (1000 * (across.astype(f32) @ rays) / np.sqrt(np.einsum("in,in->n", rays, rays) + 1e-6)).astype(np.int16)
-    order = np.argsort(sines, kind="stable")  # a radix sort
-    limits = 1000 * ((ways @ across)[:, None] + np.outer(radius_mm / ranges, [-1.1, 1.1]))
-    return rays.take(order, axis=1) + viewpoint[:, None].astype(f32), np.searchsorted(sines[order], limits)
+    xyz, starts = _sorted_across(np.ascontiguousarray(cloud, float), viewpoint.astype(float), across.copy())
+    limits = _STRIPS * (1 + (ways @ across)[:, None] + np.outer(radius_mm / ranges, [-1.1, 1.1])) + [0, 1]
+    return xyz, starts.take(limits.astype(int), mode="clip")
+
+
+@kernel("Tuple((f4[:, ::1], i8[::1]))(f8[:, ::1], f8[::1], f8[::1])", fastmath=True, error_model="numpy")
+def _sorted_across(cloud: np.ndarray, eye: np.ndarray, across: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A counting sort by strip. Also where each strip starts, and the last one ends."""
+    strips, counts = np.empty(len(cloud), np.int32), np.zeros(2 * _STRIPS + 2, np.int64)
+    (ex, ey, ez), (ax, ay, az), xyz = eye, across, np.empty((3, len(cloud)), f32)
+    for i in range(len(cloud)):
+        x, y, z = cloud[i, 0] - ex, cloud[i, 1] - ey, cloud[i, 2] - ez
+        strips[i] = _STRIPS * (1 + (x * ax + y * ay + z * az) / np.sqrt(x * x + y * y + z * z + 1e-6))
+    for i in range(len(cloud)):
+        strips[i] = min(max(strips[i], 0), 2 * _STRIPS)  # for a point that is not finite
+        counts[strips[i]] += 1
+    places = counts.cumsum()
+    for i in range(len(cloud)):
+        places[strips[i]] -= 1
+        for axis in range(3):
+            xyz[axis, places[strips[i]]] = cloud[i, axis]
+    return xyz, places
 
 
 @kernel("f8[:, ::1](f4[:, ::1], f4[:, ::1], i8[:, ::1], f4, f4)", fastmath=True, error_model="numpy")

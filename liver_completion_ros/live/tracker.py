@@ -8,7 +8,7 @@ from scipy.special import expit
 
 from liver_completion_ros.geometry.transforms import cross_matrices, invert, mean_distance, moved_about
 from liver_completion_ros.live.blend import Blend
-from liver_completion_ros.live.change import Change, ChangeFitter
+from liver_completion_ros.live.change import Before, Change, ChangeFitter
 from liver_completion_ros.live.frames import Tick
 from liver_completion_ros.live.recall import Recall
 from liver_completion_ros.live.reference_surface import Liver, Reading, ReferenceSurface
@@ -18,6 +18,7 @@ from liver_completion_ros.patient.anatomy import Landmarks
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.estimator import Hypothesis
+from liver_completion_ros.registration.least_squares import inverse_root
 from liver_completion_ros.registration.probing import Probed
 from liver_completion_ros.registration.registrar import Registrar, Registration
 from liver_completion_ros.registration.verdict import Reason, Verdict, refusal, too_wide
@@ -40,7 +41,7 @@ class Tracker:
         self._registered, about = found.estimate, found.estimate.coefficients[: 3 + self._own.level.modes]
         self._last = Liver(Hypothesis(self._own.change, invert(self.fitted.T_scan_preop), about), self.fitted.dents)
         self._has_camera = found.has_camera or survey is not None
-        self._reference = ReferenceSurface(registrar.model, registrar.sites, self._own, len(about))
+        self._reference = ReferenceSurface(registrar.model, registrar.sites, self._own)
         viewpoint = tick.frame.viewpoint if found.has_camera else None
         reading = self._reference.start(self._last, found.liver_points, (survey or tick.frame).points, viewpoint)
         self._fitter = ChangeFitter(registrar, self._reference, self._last, self.fitted.pivot)
@@ -68,11 +69,11 @@ class Tracker:
         own, last, seconds, rejection = self._own, self._last, tick.time_s - self._tick.time_s, None
         motion = own.drift.with_tf if tick.has_tf else own.drift.hand_held
         viewpoint = tick.frame.viewpoint if self._has_camera else None
-        recall = self._recall.loosened(self._drift(motion.drift, seconds))
+        before = Before(self._last, self._recall, self._drift(motion.drift, seconds), motion.damping)
         self.blend.fade()
         for wide in (False, True):
             expected = last if wide else self._expected(tick.frame.points, viewpoint, seconds)
-            change = self._fitter.follow(tick.frame.points, viewpoint, expected, last, recall, wide, motion.damping)
+            change = self._fitter.follow(tick.frame.points, viewpoint, expected, before, wide)
             if change is None:
                 continue
             if not (found := self._rejection(change, settings, tick, wide) or self._move_on(change, tick, wide)):
@@ -259,9 +260,10 @@ class Tracker:
         """The covariance of a change that the frames would have missed, given the `sizes` of those that they found."""
         sizes = np.maximum(sizes, self._own.drift.most_shape * (np.arange(len(sizes)) >= 3) + 1e-4)
         precision = np.diag(np.concatenate([np.repeat([1.0, 100.0], 3), sizes]) ** -2.0)
-        signs, covariance = np.where(np.arange(len(precision)) < 6, -1, 1), np.zeros_like(self._registered.covariance)
-        own = np.linalg.inv(recall.information / self._own.uncertainty**2 + precision)
-        covariance[: len(own), : len(own)] = own * np.outer(signs, signs)  # The liver moves against the scan.
+        root = inverse_root(recall.information / self._own.uncertainty**2 + precision)[0].astype(float)
+        root[:, :6] *= -1  # The liver moves against the scan.
+        covariance = np.zeros_like(self._registered.covariance)
+        covariance[: len(root), : len(root)] = root.T @ root
         covariance[:6, :6] += np.diag(self._map_variances)
         return covariance
 

@@ -84,6 +84,17 @@ def match(
     return out.distances, out.directions
 
 
+@compiled
+def deformed(model: Model, vertices: np.ndarray, a: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """These vertices of the liver deformed by `a`, and their normals, which are only nearly of length one."""
+    places, normals, a = np.empty((len(vertices), 3)), np.empty((len(vertices), 3)), a.astype(f32)
+    for i, vertex in enumerate(vertices):
+        for axis in range(3):
+            places[i, axis] = model.vertices[vertex, axis] + _blend(model.vertex_modes, vertex, axis, a)
+            normals[i, axis] = model.normals[vertex, axis] + _blend(model.normal_modes, vertex, axis, a)
+    return places, normals
+
+
 @inlined
 def _find(
     model: Model, points: np.ndarray, a: np.ndarray, facing: np.ndarray, under: np.ndarray, afresh: bool, out: _Out

@@ -73,8 +73,9 @@ def undented(scanned: np.ndarray, dents: Sequence[Dent]) -> np.ndarray:
 
 
 def find_dent(points: np.ndarray, heights_mm: np.ndarray, normals: np.ndarray, least_mm: float) -> Dent | None:
-    """The hollow that best explains the points' heights above a rough fit, by a regression around each point."""
-    squared = cdist(points, points, "sqeuclidean") / (1.3 * RADII_MM[0]) ** 2
+    """The hollow that best explains the points' heights above a rough fit, by a regression around the lowest."""
+    centres = points[np.argsort(heights_mm)[: len(points) // 3 + 1]]
+    squared = (cdist(centres, points, "sqeuclidean") / (1.3 * RADII_MM[0]) ** 2).astype(np.float32)
     window, profile = np.exp(-squared / 8), _kelvinlets(squared)[0]
     profile -= (window * profile).sum(axis=1, keepdims=True) / window.sum(axis=1, keepdims=True)
     products, norms = -(window * profile) @ heights_mm, (window * profile**2).sum(axis=1) + 0.3
@@ -85,7 +86,7 @@ def find_dent(points: np.ndarray, heights_mm: np.ndarray, normals: np.ndarray, l
 
     # Its floor may be hidden, so its centre need not be among the points.
     def fitted(aside_mm: tuple[int, ...]) -> tuple[float, Dent]:
-        dent = Dent(points[best] + frame_along(inward) @ [*aside_mm, -depth_mm], inward, RADII_MM)
+        dent = Dent(centres[best] + frame_along(inward) @ [*aside_mm, -depth_mm], inward, RADII_MM)
         rows = np.column_stack([dent.profiles(points), np.ones(len(points))])
         pull = -(rows.T * window[best]) @ heights_mm
         sizes = np.linalg.solve(rows.T * window[best] @ rows + 0.05 * np.eye(len(pull)), pull)
@@ -96,5 +97,6 @@ def find_dent(points: np.ndarray, heights_mm: np.ndarray, normals: np.ndarray, l
 
 def _kelvinlets(squared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """u = a f + b (r . f) r, for r in radii. Returns a and b, scaled so that u = f at the centre."""
-    near, far, scale = (squared + 1) ** -0.5, (squared + _REACH**2) ** -0.5, 2 - 2 / _REACH
-    return (near + near**3 - far - _REACH**2 * far**3) / scale, (near**3 - far**3) / scale
+    near, far, scale = 1 / np.sqrt(squared + 1), 1 / np.sqrt(squared + _REACH**2), 2 - 2 / _REACH
+    near_cubed, far_cubed = near * near * near, far * far * far  # numpy's powers take ten times as long
+    return (near + near_cubed - far - _REACH**2 * far_cubed) / scale, (near_cubed - far_cubed) / scale

@@ -16,12 +16,13 @@ from liver_completion_ros.geometry.warp import volume_ratios
 from liver_completion_ros.patient.bundle import Bundle
 from liver_completion_ros.patient.probe import Probe
 from liver_completion_ros.registration.completion_fit import agrees, fit_completion
-from liver_completion_ros.registration.correspondences import build_model, match
+from liver_completion_ros.registration.correspondences import build_model, deformed, match
 from liver_completion_ros.registration.dents import Dent, find_dent
 from liver_completion_ros.registration.estimate import Estimate
 from liver_completion_ros.registration.estimator import BROAD, FINE, Estimator, Fit, Hypothesis
 from liver_completion_ros.registration.gauss_newton import Anchor
 from liver_completion_ros.registration.hypotheses import Hypotheses, Kinds
+from liver_completion_ros.registration.least_squares import inverse_root
 from liver_completion_ros.registration.null_model import null_log_evidence
 from liver_completion_ros.registration.observations import Observations, Rays, passing_rays
 from liver_completion_ros.registration.prior import Prior
@@ -83,6 +84,8 @@ class Registrar:
         coarse = self.hypotheses.estimator(front, self.settings.levels.coarse)
         self._heights(front.points, coarse.fit(Hypothesis(self.settings.explanations.liver, np.eye(4))))
         null_log_evidence(front, self.settings)
+        deformed(self.model, self.sites, np.zeros(0))
+        inverse_root(np.eye(1))
 
     def observe(self, segments: Segments, group: np.ndarray, probe: Probe | None = None) -> Observations | None:
         """A group's points, if they are enough."""
