@@ -40,6 +40,7 @@ def gullible_search(monkeypatch):
         covariance = np.diag([0, 0, 0, *VARIANCES, *[0] * count])
         estimate = Estimate(registrar.prior, T, np.zeros(count), covariance, registrar.prior.interior.mean(axis=0))
         on_liver = points[np.abs(registrar.bundle.field(apply(invert(T), points))) < 6]
+        on_liver = on_liver[: round(registrar.share_found * len(on_liver))]
         return Registration(verdict, estimate, None, on_liver, registrar.has_camera)
 
     monkeypatch.setattr("liver_completion_ros.live.search.register_frame", accept)
@@ -51,6 +52,7 @@ class Rig:
     def __init__(self, bundle, rate_hz=20.0, has_camera=True):
         self.registrar = Registrar(bundle, RegistrationOptions(max_error_bound_mm=20.0))
         self.follower, self.registrar.has_camera = Follower(self.registrar, TrackingSettings()), has_camera
+        self.registrar.share_found = 1.0
         self.now_s, self.period_s, self.landmarks = 100.0, 1 / rate_hz, bundle.anatomy.landmarks.points
 
     def show(self, xyz_m, T_fixed_camera=None, stamp_ns=None):
@@ -113,8 +115,9 @@ def tissue(shape):
     return shape.with_vertices(shape.vertices + bumps_mm[:, None] * shape.vertex_normals)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def scene(demo_bundle, tissue):
+    """Anew for each test, so that its noise does not depend on which tests ran before."""
     return SyntheticScene(replace(demo_bundle.anatomy, liver=tissue), 160, 120, distance_mm=300.0)
 
 
@@ -129,6 +132,18 @@ def test_a_search_that_agrees_only_roughly_counts_in_the_bounds_until_the_next(r
     # Two estimates that are as sure as each other share the square of the step between them.
     assert doubted**2 - usual**2 == pytest.approx((BOUND_PER_RMS * 4) ** 2 / 2, rel=0.35)
     assert again == pytest.approx(usual, rel=0.05)
+
+
+def test_surface_that_no_search_finds_hastens_one_check_and_no_more(rig, scene):
+    rig.registrar.share_found, due = 0.6, []
+    T, shot = rig.lock_on(scene), scene.frame()
+    for number in range(100):
+        assert rig.show(shot.xyz_m) is not None
+        if rig.follower.wants_completion:
+            due.append(number * rig.period_s)
+            rig.search(T)
+    period_s = rig.follower.settings.check_period_s
+    assert due[0] < period_s / 2 and np.diff(due[-2:]) == pytest.approx(period_s, abs=0.1) and len(due) <= 4
 
 
 @pytest.mark.parametrize(("rate_hz", "cloud"), [(10, whole), (10, segmented), (1.3, whole)])

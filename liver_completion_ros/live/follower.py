@@ -260,6 +260,8 @@ class Follower:
             if known.is_bettered_by(found):
                 self._adopt(found, None)
                 found.take_over_from(known)
+            elif search.survey is None:
+                known.note_checked()
         else:
             # Either may be wrong, so there is no pose until the next search agrees with one of them.
             earlier, self._dissent = self._dissent, apply(invert(known.pose.T_scan_preop), found.placements())
