@@ -55,6 +55,16 @@ def select_pixels(
     return kept[:count], valid, in_range, in_box
 
 
+@kernel((_IMAGE, numba.int32[::1], numba.int32[::1]))
+def points_at(xyz: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """`xyz[rows, columns]` in doubles. On a view of a message, numpy takes several times as long."""
+    points = np.empty((len(rows), 3))
+    for i in range(len(rows)):
+        for axis in range(3):
+            points[i, axis] = xyz[rows[i], columns[i], axis]
+    return points
+
+
 def thin(values: np.ndarray, count: int) -> np.ndarray:
     """At most `count` rows: one from each of `count` equal runs, the same ones each time.
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from liver_completion_ros.errors import InputError
-from liver_completion_ros.geometry.cropping import not_stray, select_pixels, thin
+from liver_completion_ros.geometry.cropping import not_stray, points_at, select_pixels, thin
 from liver_completion_ros.geometry.transforms import apply, rigid
 from liver_completion_ros.live.settings import CropSettings
 from liver_completion_ros.segmentation.candidates import Segments
@@ -73,8 +73,8 @@ def crop_frame(
     pixels, valid, in_range, in_box = select_pixels(image, kept, viewpoint_m, ranges_m, *box)
     rows, columns = np.divmod(thin(pixels, settings.max_points), max(image.shape[1], 1))
     viewpoint = apply(T, 1000 * viewpoint_m)
-    points = apply(T, 1000 * image[rows, columns].astype(float))
-    points = points[kept := not_stray(points, viewpoint, settings.outlier_neighbours)]
+    points = apply(T, 1000 * points_at(image, rows, columns))
+    points = points.compress(kept := not_stray(points, viewpoint, settings.outlier_neighbours), axis=0)
     problem = "" if len(points) else _why_empty(image, valid, in_range, in_box, len(pixels))
     return Crop(points, viewpoint, problem, valid, (rows[kept], columns[kept]))
 
