@@ -30,6 +30,7 @@ setup: $(READY)
 
 $(READY): $(INSTALLED)
 	$(BIN)/python scripts/compile_kernels.py
+	$(BIN)/python -m compileall -q liver_completion_ros
 	@touch $@
 
 $(INSTALLED): scripts/setup.sh setup.py $(wildcard requirements/*.txt)

@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=$PWD/.venv
 scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+trap 'wait; rm -rf "$scratch"' EXIT
 
 step() { echo "== $*"; }
 fail() { echo "Set-up stopped: $*" >&2; exit 1; }
@@ -73,6 +73,18 @@ build_pygoicp() {
     PYTHONPATH=$scratch/tools PATH=$scratch/tools/bin:$PATH install --no-build-isolation --no-deps py-goicp==0.0.4
 }
 
+install_peers() {
+  if ! importable py_goicp; then
+    step "Building py-goicp"
+    build_pygoicp >"$venv/py-goicp.log" 2>&1 ||
+      echo "py-goicp did not build (see .venv/py-goicp.log). Only --solver pygoicp needs it."
+  fi
+  for peer in small_gicp kiss_matcher pycpd; do
+    importable $peer || install --only-binary :all: $peer ||
+      echo "$peer has no wheel for this machine. Only \`benchmark\` uses it."
+  done
+}
+
 find_python
 check_system
 make_venv
@@ -94,21 +106,12 @@ cp resource/liver_completion_ros "$index/"
 ln -sf "$venv"/bin/{completion_node,registration_node,igtl_node,recorded_tf} "$venv/lib/liver_completion_ros/"
 cp -rsf "$PWD"/{config,launch,package.xml} "$venv/share/liver_completion_ros/"
 
+install_peers &
 if ! importable tf2_msgs.msg; then
   ros_is_sourced && fail "the sourced ROS lacks tf2_msgs: sudo apt install ros-$ROS_DISTRO-tf2-msgs"
   step "Building tf2_msgs"
   (build_tf2_msgs) >"$scratch/log" 2>&1 || { cat "$scratch/log" >&2; fail "tf2_msgs did not build."; }
 fi
-
-if ! importable py_goicp; then
-  step "Building py-goicp"
-  build_pygoicp >"$venv/py-goicp.log" 2>&1 ||
-    echo "py-goicp did not build (see .venv/py-goicp.log). Only --solver pygoicp needs it."
-fi
-
-for peer in small_gicp kiss_matcher pycpd; do
-  importable $peer || install --only-binary :all: $peer ||
-    echo "$peer has no wheel for this machine. Only \`benchmark\` uses it."
-done
+wait
 
 step "Installed .venv/bin/liver-completion"
