@@ -46,7 +46,7 @@ class Tracker:
         reading = self._reference.start(self._last, found.liver_points, (survey or tick.frame).points, viewpoint)
         self._fitter = ChangeFitter(registrar, self._reference, self._last, self.fitted.pivot)
         self.blend, self.searched_share = Blend(registrar, self.fitted, targets), float(self._reference.known.mean())
-        self._checked_share = self.searched_share  # of the surface that was known when a frame was last searched
+        self._checked = self.searched_share, 0 * about  # the known share and the bend, at a frame's last search
         offsets_mm = self._reference.offsets_mm[reading.seen]
         self._offset_rms_mm = np.linalg.norm(offsets_mm) / np.sqrt(max(len(offsets_mm), 1))
         self._recall, self._velocity = Recall.certain(6 + len(about)), np.zeros(6 + len(about))
@@ -139,11 +139,14 @@ class Tracker:
 
     @property
     def is_stale(self) -> bool:
-        return self._shape_has_changed or self._reference.known.mean() > self._own.least_gain * self._checked_share
+        """A search that has found no more is hastened again only by more surface, or by another shape."""
+        own, known_share, (checked_share, checked_bend) = self._own, self._reference.known.mean(), self._checked
+        has_bent = self._bent_mm(self._last.fit, -checked_bend) > own.rigid_mm
+        least_share = own.least_gain * (self.searched_share if has_bent else checked_share)
+        return self._shape_has_changed or known_share > least_share
 
     def note_checked(self) -> None:
-        """A search of a whole frame has found no more, and nor would the next until more is seen."""
-        self._checked_share = float(self._reference.known.mean())
+        self._checked = float(self._reference.known.mean()), self._bend(self._last.fit)
 
     @property
     def bent_mm(self) -> float:
