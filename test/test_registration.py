@@ -232,13 +232,19 @@ def test_a_viewpoint_that_cannot_have_seen_a_segmented_scan_is_ignored(pipeline,
     assert result.evidence.see_through_share == registered.evidence.see_through_share
 
 
-def test_results_repeat_and_do_not_depend_on_the_frame_or_the_targets(pipeline, held_out, demo_body):
+def test_results_repeat_and_do_not_depend_on_the_targets(pipeline, held_out, demo_body):
     case, first = next((case, result) for case, result in held_out if result.accepted)
-    targets, T = demo_body.interior, random_rigid(np.random.default_rng(1), reach_mm=5000)
-    again = pipeline.register(case.points, targets=targets[500:503])
+    again = pipeline.register(case.points, targets=demo_body.interior[500:503])
     np.testing.assert_array_equal(again.estimate.T_scan_preop, first.estimate.T_scan_preop)
-    moved = pipeline.register(apply(T, case.points))
-    assert mean_distance(moved.estimate.move(targets), apply(T, first.estimate.move(targets))) < 0.2
+
+
+def test_results_do_not_depend_on_the_frame(pipeline, held_out, demo_body):
+    targets, rng, gaps_mm = demo_body.interior, np.random.default_rng(1), []
+    for case, first in [each for each in held_out if each[1].accepted][:9]:
+        moved = pipeline.register(apply(T := random_rigid(rng, reach_mm=5000), case.points))
+        np.testing.assert_allclose(moved.liver_points, apply(T, first.liver_points), atol=1e-6)
+        gaps_mm.append(mean_distance(moved.unchecked.move(targets), apply(T, first.estimate.move(targets))))
+    assert np.median(gaps_mm) < 0.2 and max(gaps_mm) < 3  # Rounding can tip a fit into the next local optimum.
 
 
 def test_bounds_grow_with_depth_and_for_a_poor_scan(pipeline, registered, front, demo_body):

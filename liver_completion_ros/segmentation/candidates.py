@@ -19,7 +19,7 @@ from liver_completion_ros.geometry.cropping import thin
 from liver_completion_ros.geometry.range_image import RangeImage, View
 from liver_completion_ros.geometry.threads import in_parallel
 from liver_completion_ros.geometry.topology import components
-from liver_completion_ros.geometry.transforms import lengths, polar, unit
+from liver_completion_ros.geometry.transforms import lengths, own_frame, polar, unit
 
 MAX_CANDIDATES = 5
 MAX_POINTS, DENSE_POINTS = 60_000, 1000
@@ -131,8 +131,10 @@ class _Samples:
 
     @classmethod
     def of(cls, cloud: np.ndarray) -> tuple[_Samples, np.ndarray]:
-        cells = np.floor((cloud - cloud.min(axis=0)) / VOXEL_MM).astype(np.int64)
-        _, sample_of_point, counts = np.unique(cells @ [1 << 40, 1 << 20, 1], return_inverse=True, return_counts=True)
+        # The grid turns with the cloud, so that the frame that it is given in does not change the pieces.
+        along = own_frame(thin(cloud, DENSE_POINTS))[:3, :3].T @ cloud.T
+        cells = ((along - along.min(axis=1, keepdims=True)) / VOXEL_MM).astype(np.int64)
+        _, sample_of_point, counts = np.unique([1 << 40, 1 << 20, 1] @ cells, return_inverse=True, return_counts=True)
         points = np.column_stack([np.bincount(sample_of_point, axis) for axis in cloud.T]) / counts[:, None]
         return cls(points, *local_planes(points, NEIGHBOURS)), sample_of_point
 
