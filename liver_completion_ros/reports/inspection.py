@@ -11,12 +11,11 @@ from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.io.models import Inspection
 from liver_completion_ros.patient.anatomy import Anatomy
 from liver_completion_ros.patient.bundle import Bundle
-from liver_completion_ros.reports.layers import rgb, solids, structure_colour
+from liver_completion_ros.reports.layers import plot_solids, rgb, structure_colour
 
 _LIVER, _ANTERIOR, _FIXED = "#c9a99a", "#2fae82", "#3b6fd4"
 _SIDES = {"L": (1, 0, 0), "R": (-1, 0, 0), "P": (0, 1, 0), "A": (0, -1, 0), "S": (0, 0, 1), "I": (0, 0, -1)}
 _VIEWS = {"front": "LS", "back": "RS", "right": "AS", "feet": "LA"}  # the sides to the picture's right and top
-_PIXELS = 800
 
 
 def inspection_of(bundle: Bundle) -> Inspection:
@@ -85,17 +84,9 @@ def _draw_view(axes: Any, sides: str, anatomy: Anatomy, liver_colours: np.ndarra
     onto_page = np.vstack([np.abs([right, up]), np.cross(right, up)]).T
     structures = [(each, rgb(structure_colour(number))) for number, each in enumerate(anatomy.structures.values())]
     vertices = np.vstack([each.vertices for each in (anatomy.liver, *anatomy.structures.values())]) @ onto_page
-    low, pixel_mm = vertices.min(axis=0), np.ptp(vertices, axis=0).max() / _PIXELS
-    width, height = (np.ptp(vertices[:, :2], axis=0) / pixel_mm).astype(int) + 1
-
-    def project(points: np.ndarray) -> np.ndarray:
-        return (points @ onto_page - low) / pixel_mm + [-0.5, -0.5, 1]
-
     # The structures show through the liver, and hide each other as they lie.
     for surfaces in filter(None, [[(anatomy.liver, liver_colours)], structures]):
-        nearness, colours = solids(surfaces, project, onto_page[:, 2], (width, height))
-        extent = low[0], low[0] + width * pixel_mm, low[1], low[1] + height * pixel_mm
-        axes.imshow(np.dstack([colours, 255 * (nearness > 0)]).astype(np.uint8), origin="lower", extent=extent)
+        plot_solids(axes, surfaces, onto_page)
     marks = anatomy.landmarks.points @ onto_page[:, :2]
     axes.scatter(*marks.T, s=25, color="white", edgecolors="black", zorder=3)
     for name, mark in list(zip(anatomy.landmarks.names, marks, strict=True))[:20]:

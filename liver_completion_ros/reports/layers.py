@@ -1,7 +1,7 @@
 """Clouds and surfaces as shaded images, which pictures are put together from."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageColor
@@ -16,6 +16,7 @@ from liver_completion_ros.reports.lens import Lens
 BACKGROUND = "#14181d"
 _STRUCTURE_COLOURS = ("#f0e442", "#cc79a7", "#56b4e9", "#d55e00", "#9467bd", "#3969ac")
 _SPLAT_PIXELS, _SMOOTHING_MM = 2.5, 2.0
+_PLOT_PIXELS = 800
 
 
 class Layer(NamedTuple):
@@ -43,6 +44,22 @@ def solids(
     lit = [colours * (0.4 + 0.6 * np.abs(surface.vertex_normals @ forward))[:, None] for surface, colours in surfaces]
     places = project(np.vstack([surface.vertices for surface, _ in surfaces]))
     return Layer(*rasterise(places, faces, np.vstack(lit), size))
+
+
+def plot_solids(
+    axes: Any, surfaces: Sequence[tuple[Surface, np.ndarray]], onto_page: np.ndarray, opacity: float = 1.0
+) -> None:
+    """`solids` on matplotlib's axes, in mm. The columns of `onto_page` are its x, its y and the way to the eye."""
+    vertices = np.vstack([surface.vertices for surface, _ in surfaces]) @ onto_page
+    low, pixel_mm = vertices.min(axis=0), np.ptp(vertices, axis=0).max() / _PLOT_PIXELS
+    width, height = (np.ptp(vertices[:, :2], axis=0) / pixel_mm).astype(int) + 1
+
+    def project(points: np.ndarray) -> np.ndarray:
+        return (points @ onto_page - low) / pixel_mm + [-0.5, -0.5, 1]
+
+    nearness, colours = solids(surfaces, project, onto_page[:, 2], (width, height))
+    extent = low[0], low[0] + width * pixel_mm, low[1], low[1] + height * pixel_mm
+    axes.imshow(np.dstack([colours, 255 * opacity * (nearness > 0)]).astype(np.uint8), origin="lower", extent=extent)
 
 
 def cloud(lens: Lens, points: np.ndarray, values: np.ndarray, all_seen: bool = False) -> Layer:

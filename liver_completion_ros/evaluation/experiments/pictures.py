@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from liver_completion_ros.geometry.simplification import simplify
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, frame_along, invert, rigid
-from liver_completion_ros.reports.painting import paint
+from liver_completion_ros.reports.layers import plot_solids, rgb
 
-_TRUE, _FOUND = (0.75, 0.75, 0.75), (0.45, 0.72, 0.95)
+_TRUE, _FOUND = rgb("#bfbfbf"), rgb("#73b8f2")
 
 
 class Panels:
@@ -25,8 +24,7 @@ class Panels:
         """The truth in grey, what was `found` in blue, and the scan in red."""
         for surface, colour, opacity in ((self._truth, _TRUE, 1.0), (found, _FOUND, 0.45)):
             if surface is not None and len(surface.faces):
-                few = simplify(surface, 8000).transformed(self._T_page_scan)
-                paint(axes, few.vertices[few.faces[few.area_vectors[:, 2] > 0]], colour, opacity)
+                plot_solids(axes, [(surface.transformed(self._T_page_scan), colour)], np.eye(3), opacity)
         self.mark(axes, self._scan, s=2, color="crimson")
         limits = -self._reach_mm, self._reach_mm
         axes.set(aspect="equal", xlim=limits, ylim=limits)
