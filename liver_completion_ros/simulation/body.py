@@ -10,7 +10,7 @@ from liver_completion_ros.geometry.distance_field import DistanceField
 from liver_completion_ros.geometry.isosurface import even_surface
 from liver_completion_ros.geometry.transforms import apply, fit_rigid
 from liver_completion_ros.geometry.warp import Warp
-from liver_completion_ros.simulation.elements import voxelise
+from liver_completion_ros.simulation.elements import Elements, voxelise
 
 
 class Body:
@@ -21,6 +21,7 @@ class Body:
         self.elements = voxelise(field, element_count)
         self.interior = field.interior(2000)
         self._interior_from_nodes = self.elements.grid.interpolation(self.interior)
+        self._extension = _extension(self.elements)  # at once, or each job that is sent the body would solve for it
 
     @cached_property
     def surface_from_nodes(self) -> sparse.csr_matrix:
@@ -39,18 +40,18 @@ class Body:
         """For one of this body's warps: the error that the best rigid transform leaves."""
         return float(np.linalg.norm(self._interior_from_nodes @ warp.displacements, axis=1).mean())
 
-    @cached_property
-    def _extension(self) -> np.ndarray:
-        """From the elements' nodes to all of the grid's, with the least bending; affine motion stays affine."""
-        shape, inside = self.elements.grid.shape, self.elements.grid_nodes
-        unit_orders = np.eye(3, dtype=int)
-        second = [_difference(shape, a + b) for a in unit_orders for b in unit_orders]
-        bending = sparse.csr_matrix(sum(d.T @ d for d in second))
-        outside = np.setdiff1d(np.arange(bending.shape[0]), inside)
-        extension = np.zeros((bending.shape[0], len(inside)), np.float32)
-        extension[inside, np.arange(len(inside))] = 1
-        extension[outside] = -splu(bending[outside][:, outside].tocsc()).solve(bending[outside][:, inside].toarray())
-        return extension
+
+def _extension(elements: Elements) -> np.ndarray:
+    """From the elements' nodes to all of the grid's, with the least bending; affine motion stays affine."""
+    shape, inside = elements.grid.shape, elements.grid_nodes
+    unit_orders = np.eye(3, dtype=int)
+    second = [_difference(shape, a + b) for a in unit_orders for b in unit_orders]
+    bending = sparse.csr_matrix(sum(d.T @ d for d in second))
+    outside = np.setdiff1d(np.arange(bending.shape[0]), inside)
+    extension = np.zeros((bending.shape[0], len(inside)), np.float32)
+    extension[inside, np.arange(len(inside))] = 1
+    extension[outside] = -splu(bending[outside][:, outside].tocsc()).solve(bending[outside][:, inside].toarray())
+    return extension
 
 
 def _difference(shape: tuple[int, ...], orders: np.ndarray) -> sparse.csr_matrix:
