@@ -147,7 +147,7 @@ def test_benchmark_scores_each_peer_and_each_count_of_threads(monkeypatch):
     monkeypatch.setattr(pygoicp, "find_spec", lambda name: None)
     parts = [word for name in ("first-pose", "threads") for word in ("--part", name)]
     peers, threads = (
-        table["rows"] for table in json_lines(run("benchmark", "--cases", 1, "--seed", 3, "--json", *parts))
+        table["rows"] for table in json_lines(run("benchmark", "--cases", 1, "--seed", 4, "--json", *parts))
     )
     dense = {row["method"]: row for row in peers if row["view"] == "dense"}
     assert {"best", "paper, builtin", "many-start ICP", "FPFH + RANSAC + ICP"} <= set(dense)

@@ -188,7 +188,7 @@ def test_a_dent_whose_widths_cancel_at_its_centre_is_not_flat():
 
 def test_a_lifted_lobe_gets_no_wrong_pose_and_can_be_followed(pipeline, demo_body, move, targets):
     followed = 0
-    for rng in map(np.random.default_rng, range(3)):
+    for rng in map(np.random.default_rng, range(4)):
         motion = motions.pull(demo_body, move, rng, 40.0, 2.0)
         player, grip, misses = Player(pipeline, NO_CHECKS), motion.grip[None], []
         assert mean_distance(motion.shape(0)(grip), motion.shape(9)(grip)) == pytest.approx(40, abs=6)

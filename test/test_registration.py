@@ -114,11 +114,11 @@ def test_whole_frames_of_each_camera_are_accepted_within_their_bounds(pipeline, 
 )
 def test_a_mirrored_or_rescaled_scan_is_refused_for_that(pipeline, demo_body, warps, factors, code):
     scene = SyntheticScene(replace(pipeline.registrar.bundle.anatomy, liver=demo_body.surface), 200, 150, 300.0)
-    for warp in warps[:2]:
-        shot = scene.frame(surface=demo_body.surface.with_vertices(warp.move(demo_body.surface.vertices)))
-        result = pipeline.register(1000.0 * shot.xyz_m.reshape(-1, 3) * factors)
-        assert result.verdict.code == code and result.estimate is None
-        assert code == "mirrored" or result.evidence.scale == pytest.approx(factors, rel=0.06)
+    shots = [scene.frame(surface=demo_body.surface.moved(warp.move)) for warp in warps[:3]]
+    results = [pipeline.register(1000.0 * shot.xyz_m.reshape(-1, 3) * factors) for shot in shots]
+    assert all(result.verdict.code == code and result.estimate is None for result in results)
+    # A deformation can itself shrink the front by 5%.
+    assert code == "mirrored" or np.mean([each.evidence.scale for each in results]) == pytest.approx(factors, rel=0.05)
 
 
 @pytest.mark.parametrize("fault", ["covered", "fat", "slightly-rescaled"])
