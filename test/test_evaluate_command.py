@@ -1,6 +1,7 @@
 """`evaluate` and `benchmark`, called as the command line calls them."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from liver_completion_ros.cli.evaluate import evaluate
 from liver_completion_ros.errors import InputError
 from liver_completion_ros.evaluation.accuracy import trials_of
 from liver_completion_ros.evaluation.measured_rows import MeasuredScan, read_truth
+from liver_completion_ros.evaluation.simulated_rows import SimulatedRows
 from liver_completion_ros.geometry import threads as kernel_threads
 from liver_completion_ros.geometry.surface import Surface
 from liver_completion_ros.geometry.transforms import apply, random_rigid
@@ -95,6 +97,13 @@ def test_a_stylus_and_a_changing_shape_are_scored_against_their_truth(demo_bundl
     assert stylus["tre_mm"] < 6 and stylus["coverage"] > 0.8 and stylus["posed_share"] is None
     assert morph["posed_share"] > 0.9 and morph["frames_coverage"] > 0.8 and morph["largest_step_mm"] < 4
     assert morph["frames_tre_mm"] < morph["best_rigid_tre_mm"]
+
+
+def test_ultrasound_with_no_structure_is_refused_before_any_case_is_drawn(demo_bundle):
+    bare = replace(demo_bundle, anatomy=replace(demo_bundle.anatomy, structures={}))
+    with pytest.raises(InputError, match="no structure"):
+        SimulatedRows(bare, 0).row("ultrasound", 1)
+    assert len(next(trials_of(SimulatedRows(demo_bundle, 0).row("ultrasound", 1), 0)).probe.points) > 10
 
 
 def test_pieces_have_the_size_asked_for(demo_bundle, files):

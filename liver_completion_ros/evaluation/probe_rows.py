@@ -50,12 +50,18 @@ def stylus(truth: Truth, anatomy: Anatomy, liver: Surface, move: Move, rng: np.r
     )
 
 
-def ultrasound(trial: Trial, anatomy: Anatomy, field: DistanceField, move: Move, rng: np.random.Generator) -> Trial:
-    """Each plane looks in from the front at a point of a structure. Its points share a millimetre of their error."""
+def structure_points(anatomy: Anatomy, field: DistanceField, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """What ultrasound can find of each structure: its surface, inside the liver."""
     inside = {name: surface.sample(20_000, rng)[0] for name, surface in anatomy.structures.items()}
     inside = {name: points[field(points) < 0] for name, points in inside.items()}
     if not sum(map(len, inside.values())):
         raise InputError("row 'ultrasound': the bundle has no structure inside its liver, such as a vessel")
+    return inside
+
+
+def ultrasound(trial: Trial, anatomy: Anatomy, field: DistanceField, move: Move, rng: np.random.Generator) -> Trial:
+    """Each plane looks in from the front at a point of a structure. Its points share a millimetre of their error."""
+    inside = structure_points(anatomy, field, rng)
     found = {name: [np.empty((0, 3))] for name in inside}
     for aim in rng.choice(np.vstack(list(inside.values())), 3):
         axes, shared = frame_along(direction_near(anatomy.anterior, rng, 25)) @ _turn(rng), rng.normal(0, 1.0, 3)

@@ -76,6 +76,8 @@ class SimulatedRows:
             return Row(name, f"simulated: {form}; {_FRAMES[kind]}", draw, cases, is_segmented=False)
         if name == ODD_VIEWS:
             return Row(name, "simulated: the paper's loads; near, cut and split views of 300 points", self._odd, cases)
+        if name == "ultrasound":  # It is refused now, if at all, and not once other rows have run.
+            probe_rows.structure_points(self._bundle.anatomy, self._bundle.field, np.random.default_rng(0))
         if name in PROBE_ROWS:
             return Row(name, f"simulated: {PROBE_ROWS[name]}", partial(self._probed, name), cases, is_segmented=False)
         if name == OTHER_SWEEPS:
