@@ -147,16 +147,17 @@ def test_views_of_kinds_that_it_never_learnt_are_completed_in_the_right_place(pi
     assert np.median(errors_mm) < 3 and max(errors_mm) < 20
 
 
-def test_the_measured_points_choose_among_the_networks_answers(pipeline, cases):
+@pytest.mark.parametrize("mesh", [False, True])
+def test_the_measured_points_choose_among_the_networks_answers(pipeline, cases, mesh):
     offered = []
 
     def last(poses):
         offered.append(poses)
         return 1e3 * np.arange(len(poses))
 
-    completion = pipeline.completer.complete(points := cases[0].points, False, last)
+    completion = pipeline.completer.complete(points := cases[0].points, mesh, last)
     placed = apply(fit_rigid(completion.points, completion.preop_points), points)
-    assert len(offered[0]) > 1
+    assert len(offered[0]) > 6 if mesh else 1 < len(offered[0]) <= 6
     assert np.argmin([mean_distance(apply(T, points), placed) for T in offered[0]]) == len(offered[0]) - 1
 
 

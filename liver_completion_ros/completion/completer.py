@@ -20,7 +20,7 @@ THRESHOLD_LOGIT = float(np.log(0.4 / 0.6))  # the paper's occupancy threshold of
 COMPLETED_POINTS = 1000
 FINE, COARSE = (32, 2), (8, 2)  # MISE's first cells and its refinements: 128^3 and 32^3
 _LEAST_POINTS = 32
-_SAME_MM, _MOST_ANSWERS, _FEW_HEADINGS = 10.0, 6, 6
+_SAME_MM, _FEW_ANSWERS, _FEW_HEADINGS = 10.0, 6, 6
 _USUALLY_OFF_MM = 2.0  # a point of a deformed liver, from its best rigid fit
 _PER_VOTE = 6.0  # nats, for e times as many frames that lead to the same answer
 _QUERIES_AT_ONCE = {"cpu": 4096, "cuda": 262_144}  # on a CPU, what stays in the cache
@@ -37,12 +37,13 @@ class Completer:
 
     @torch.inference_mode()
     def complete(self, points: np.ndarray, mesh: bool = True, weigh: Weigh | None = None) -> Completion:
-        """With `mesh`, from MISE at 128^3. Without, the points come from 32^3, which is enough for a seed."""
+        """With `mesh`, of every answer and MISE at 128^3. Without, a few answers and 32^3 are enough for a seed."""
         if len(patch := condense(points, self.network.settings.points)) < _LEAST_POINTS:
             return Completion(np.empty((0, 3)), np.empty((0, 3)))
         T_own_scan = invert(T_scan_own := own_frame(patch))  # so that MISE's grid turns with the scan
+        weigh_own = weigh and (lambda poses: weigh(poses @ T_own_scan))
         with self._one_thread():
-            encoding = self.encode(apply(T_own_scan, patch), weigh and (lambda poses: weigh(poses @ T_own_scan)))
+            encoding = self.encode(apply(T_own_scan, patch), weigh_own, every_answer=mesh)
         with nullcontext() if mesh else self._one_thread():
             surface = self.surface(encoding, FINE if mesh else COARSE)
         some = surface.vertices[:: len(surface.vertices) // (6 * COMPLETED_POINTS) + 1]
@@ -64,7 +65,9 @@ class Completer:
         self.complete(self.bundle.anatomy.liver.vertices[:1000], mesh=False)
 
     @torch.inference_mode()
-    def encode(self, patch: np.ndarray, weigh: Weigh | None = None, headings: int = 0) -> Encoding:
+    def encode(
+        self, patch: np.ndarray, weigh: Weigh | None = None, headings: int = 0, every_answer: bool = False
+    ) -> Encoding:
         """The matcher answers once for each of the patch's frames, and the measured points choose.
 
         Without `weigh` they do so by their distances from the undeformed liver.
@@ -75,7 +78,8 @@ class Completer:
         matches = encoding.matches[-1].cpu().numpy() + self.bundle.field.centre
         apart_mm = np.linalg.norm(matches[:, None, :8] - matches[:, :8], axis=-1).mean(axis=-1)
         votes = np.exp(-apart_mm / _SAME_MM).sum(axis=1)
-        answers = (order := np.argsort(-votes))[distinct(matches[order, :8], _SAME_MM, _MOST_ANSWERS)]
+        order = np.argsort(-votes)
+        answers = order[distinct(matches[order, :8], _SAME_MM, len(order) if every_answer else _FEW_ANSWERS)]
         poses = np.array([fit_rigid(patch, matches[index]) for index in answers])
         rigid_fits = (-np.log1p((self.bundle.field(apply(T, patch)) / _USUALLY_OFF_MM) ** 2).sum() for T in poses)
         weights = weigh(poses) if weigh and len(poses) > 1 else np.fromiter(rigid_fits, float)
