@@ -70,7 +70,7 @@ def test_the_bundle_holds_what_it_was_given_and_no_path(prepared, demo_bundle):
     assert list(bundle.anatomy.structures) == ["tumour"]
     np.testing.assert_allclose(bundle.anatomy.landmarks.points, demo_bundle.anatomy.landmarks.points)
     assert len(bundle.validation["targets"]) == 7
-    written = json.dumps([bundle.settings, bundle.validation]) + api.report_path(prepared[0]).read_text()
+    written = json.dumps([bundle.settings, bundle.validation]) + api.report_path(prepared[0]).read_text("utf-8")
     assert "Jane_Roe" not in written + prepared[1].stderr
 
 

@@ -97,7 +97,7 @@ def test_inspect_says_that_a_bundle_failed_its_validation(tmp_path, bundle):
     text = run_inspect(tmp_path / "a.bundle", "--picture", tmp_path / "a.png", "--report", tmp_path / "a.html")
     assert f"{bundle.id}, preset smoke, seed 7; validation FAILED" in text
     assert "closed a hole" in text and "liver-completion upgrade" in text  # It has no calibration.
-    assert bundle.id in (tmp_path / "a.html").read_text()
+    assert bundle.id in (tmp_path / "a.html").read_text("utf-8")
 
 
 def test_slicer_gets_everything_in_the_scans_frame(tmp_path):
@@ -179,4 +179,6 @@ def test_a_report_is_written_when_no_scan_was_accepted(tmp_path, bundle):
     views = [view | {"accepted": False, "tre_mm": None} for view in bundle.validation["views"]]
     validation = bundle.validation | {"views": views, "targets": [], "mean_tre_mm": float("nan")}
     write_patient_report(dataclasses.replace(bundle, validation=validation), tmp_path / "report.html")
-    assert re.search(r"straight in front</td><td>\d+</td><td>0%</td><td>-<", (tmp_path / "report.html").read_text())
+    assert re.search(
+        r"straight in front</td><td>\d+</td><td>0%</td><td>-<", (tmp_path / "report.html").read_text("utf-8")
+    )

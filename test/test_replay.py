@@ -108,7 +108,7 @@ def test_the_bag_holds_the_same_poses_and_markers_that_go_when_the_liver_does(re
 
 
 def test_the_report_has_plots_and_reasons_but_no_path(replayed):
-    report = (replayed / "report.html").read_text()
+    report = (replayed / "report.html").read_text("utf-8")
     assert "data:image/webp;base64," in report
     assert "The registered surface is not in view" in report
     assert "Jane Doe" not in report  # Four letters alone turn up in the pictures' base64.
@@ -139,7 +139,7 @@ def test_a_bag_in_mm_gets_no_pose_and_says_why(shots, demo_bundle_path, tmp_path
     bag = write_bag(tmp_path / "recording", {"/points": [hostile, 1000 * shots[0].xyz_m]})
     assert run(demo_bundle_path, bag, tmp_path / "out") == 1
     assert "seems to be in mm" in capsys.readouterr().out
-    assert "&lt;b&gt;" in (tmp_path / "out" / "report.html").read_text()
+    assert "&lt;b&gt;" in (tmp_path / "out" / "report.html").read_text("utf-8")
 
 
 def test_a_bag_with_several_cloud_topics_or_none_lists_what_it_has(shots, tmp_path):

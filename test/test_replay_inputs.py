@@ -87,7 +87,7 @@ def test_a_sweep_gives_the_named_targets_in_the_fixed_frame(swept, sweep, demo_b
         last = list(bag.messages("/tf"))[-1].transforms
     assert {each.header.frame_id for each in last} == {"base"}
     assert [each.child_frame_id for each in last[1:3]] == ["liver_preop/cmd", "liver_preop/deep_right"]
-    assert "The map" in (swept / "report.html").read_text()
+    assert "The map" in (swept / "report.html").read_text("utf-8")
 
 
 def test_recorded_probe_points_are_fitted_and_a_wrong_one_is_left_out(swept):

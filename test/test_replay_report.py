@@ -76,7 +76,7 @@ slider.value = 6.6, slider.dispatchEvent(new Event("input")), notes.push(note())
 slider.dispatchEvent(new KeyboardEvent("keydown", {key: "ArrowLeft"})), notes.push(note());
 return {notes, maps: all(".map").map(each => each.innerText), names: all("h3").map(each => each.textContent),
   changes: all(".change").map(each => [each.innerText, each.querySelector("img").naturalWidth]),
-  curves: all(".plot").map(plot => plot.querySelectorAll(".scatterlayer .trace").length)};
+  curves: all("div.plot").map(plot => plot.querySelectorAll(".scatterlayer .trace").length)};
 """
 
 
