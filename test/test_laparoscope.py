@@ -1,5 +1,6 @@
 """Sweeps, close-ups and deformations through the real network and the real search, against simulated truth."""
 
+import re
 from itertools import islice
 
 import numpy as np
@@ -76,6 +77,13 @@ def test_a_sweep_says_how_much_it_has_seen_and_then_gives_a_pose_that_no_frame_w
     assert len(last) >= 0.9 * RATE_HZ and np.mean(last) < 6
     assert pose.figures["seen_share"] > 0.2 and pose.figures["seen_share"] * pose.figures["visible_share"] < 0.1
     assert play(Player(pipeline, LiveSettings()), sweep[-1]) is None
+
+
+def test_a_small_view_is_named_whatever_it_was_refused_for(pipeline, sweep):
+    player = Player(pipeline, LiveSettings())
+    assert play(player, sweep[0]) is None
+    player.follower._refusal = Verdict(Reason.SCALE, "check the calibration")
+    assert re.search(r"check the calibration \(.*% of the liver has been seen", player.follower.status.reason)
 
 
 def test_a_map_with_no_tf_leaves_its_drift_in_the_bounds_for_good(pipeline, demo_body, move):

@@ -33,7 +33,6 @@ KEPT_FRAMES = 90  # for completions to pair with: three seconds of a fast camera
 LONGEST_TIMEOUT_S = 5.0
 OLDEST_CLOUD_S = 10.0  # a lone cloud still gets its pose, under its own stamp, if the search ends by then
 _DISPUTED = Verdict(Reason.MOVED, "a search has found the liver elsewhere, and the next will decide")
-_WANTS_MORE = Reason.TOO_SMALL, Reason.AMBIGUOUS, Reason.NOT_A_LIVER, Reason.ANOTHER_LIVER, Reason.WIDE_BOUND
 
 
 class Follower:
@@ -176,7 +175,7 @@ class Follower:
         if rejection and self._refusal:
             is_own = rejection.code in (Reason.NO_DATA, Reason.WIDE_BOUND, Reason.PROBE)
             why = self._refusal.reason
-            if search and search.guidance and self._refusal.code in _WANTS_MORE:
+            if search and search.guidance:  # With any refusal, for a small view can pass for any fault.
                 why = why.replace(SHOW_MORE, "show more") + f" ({search.guidance})"
             reason = f"{rejection.reason}; the last search was refused: {why}"
             rejection = Verdict(rejection.code if is_own else self._refusal.code, reason)
